@@ -211,7 +211,7 @@ func (c *cell) handlers() []*frame {
 }
 
 // newTask returns an identity for a piece of lifecycle work on the cell.
-func (c *cell) newTask() *frame { return &frame{life: &life{cell: c}} }
+func (c *cell) newTask() *frame { return newFrame(&life{cell: c}, nil) }
 
 // quiet reports whether a drain has nothing more to wait for here.
 func (c *cell) quiet() bool {

@@ -16,26 +16,45 @@ import (
 // allocate nothing. It is replaced once it has been used to wait, so that the
 // wait is not blamed on the next message.
 type frame struct {
-	life    *life
-	meta    *meta
-	ticket  *ticket
-	batch   *[]Message
-	debt    *debt  // nil unless a message is carried
-	task    *frame // the work that this is a part of, if it is not its own
-	attempt int
-	note    atomic.Pointer[atomic.Pointer[any]] // made on first use
+	*terms
+	life *life
+	meta *meta
+	debt *debt                               // nil unless a message is carried
+	note atomic.Pointer[atomic.Pointer[any]] // made on first use
+
+	spent atomic.Bool // it has been used to wait
+	over  atomic.Bool // its code has returned
+}
+
+// terms is the part of a frame that all first attempts with no ticket share, and never
+// change. Each carried message needs a frame, and collecting them costs by the byte.
+type terms struct {
+	ticket   *ticket
+	batch    *[]Message
+	task     *frame // the work that this is a part of, if it is not its own
+	attempt  int
+	detached bool // of work that runs beside the handlers
 
 	// A request or carried message can be cancelled by itself. Few handlers
 	// look, so the context that does it is made on first use.
+	cancellable bool
+	cancelled   atomic.Bool
 	deadline    clock.Time // zero for none
 	inner       atomic.Pointer[cancellation]
-	cancelled   atomic.Bool
-	cancellable bool
-
-	detached bool        // of work that runs beside the handlers
-	spent    atomic.Bool // it has been used to wait
-	over     atomic.Bool // its code has returned
 }
+
+// ownFrame is a frame and its terms, in one allocation.
+type ownFrame struct {
+	frame frame
+	terms terms
+}
+
+func (o *ownFrame) init(l *life, m *meta) *frame {
+	o.frame.terms, o.frame.life, o.frame.meta = &o.terms, l, m
+	return &o.frame
+}
+
+func newFrame(l *life, m *meta) *frame { return new(ownFrame).init(l, m) }
 
 type cancellation struct {
 	ctx    context.Context

@@ -55,7 +55,8 @@ func (c *cell) hold() (resume func()) {
 func (f *frame) Detach() (context.Context, func(error)) {
 	c, t := f.life.cell, f.ticket
 	box := c.mailbox()
-	work := &frame{life: f.life, meta: f.meta, batch: f.batch, attempt: f.attempt, detached: true}
+	work := newFrame(f.life, f.meta)
+	work.batch, work.attempt, work.detached = f.batch, f.attempt, true
 	work.note.Store(f.Note())
 	if t != nil {
 		work.ticket = &ticket{values: t.values, done: true} // the values, but not the right to reply

@@ -89,7 +89,8 @@ func (c *cell) build(task *frame) error {
 
 // call runs create or the stop hook, as a part of task.
 func (l *life) call(task *frame, fn func(context.Context) error) error {
-	f := &frame{life: l, task: task}
+	f := newFrame(l, nil)
+	f.task = task
 	defer f.over.Store(true)
 	return guard.Isolate(func() error {
 		l.cell.sys.label()

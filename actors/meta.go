@@ -13,6 +13,7 @@ import (
 // envelope is what travels with a message. It never changes, so messages can share it.
 type envelope struct {
 	id          string
+	serial      uint64 // if not 0, or in a run, id is only the origin; most IDs are never read
 	key         string
 	sender      string
 	headers     map[string]string
@@ -32,7 +33,6 @@ type storedAt struct {
 // meta is an envelope, and what tells one carried message from the others that share it.
 type meta struct {
 	*envelope
-	serial uint64 // if not 0, id is only the origin; most IDs are never read
 
 	// In a run:
 	place int32
@@ -56,10 +56,18 @@ func newMeta(e envelope) *meta { return new(ownMeta).init(e) }
 func (m *meta) with(change func(*meta)) *meta {
 	changed := newMeta(envelope{})
 	if m != nil {
-		*changed.envelope, changed.serial, changed.run = *m.envelope, m.serial, nil
+		*changed.envelope = *m.envelope
+		changed.serial, changed.run = m.ownSerial(), nil
 	}
 	change(changed)
 	return changed
+}
+
+func (m *meta) ownSerial() uint64 {
+	if m.inRun() {
+		return m.run.Serial(int(m.place))
+	}
+	return m.serial
 }
 
 // Message is what a handler can learn about its message.
@@ -79,8 +87,8 @@ func (m *meta) message(attempt int) Message {
 		return Message{Attempt: attempt}
 	}
 	id := m.id
-	if m.serial != 0 {
-		id = (&transport.Message{Origin: id, Serial: m.serial}).ID()
+	if serial := m.ownSerial(); serial != 0 {
+		id = (&transport.Message{Origin: id, Serial: serial}).ID()
 	}
 	return Message{id, m.key, maps.Clone(m.headers), m.sender, attempt, m.redelivered, trace.SpanContextFromContext(m.trace)}
 }

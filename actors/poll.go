@@ -96,7 +96,8 @@ func (c *cell) runPoll(p poll, answer func(error)) {
 		again()
 		return
 	}
-	f := &frame{life: l, detached: true}
+	f := newFrame(l, nil)
+	f.detached = true
 	guard.Go(func() error {
 		c.sys.label()
 		ctx, cancel := context.WithTimeout(f, p.interval)

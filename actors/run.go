@@ -26,8 +26,9 @@ func (b *box[T]) DeliverRun(m *transport.Message, run transport.Run) (taken int)
 	}
 	shared, payload := new(envelopeOf(m)), m.Payload
 	shared.run = run.Receipts
+	room := make([]T, min(len(run.Sizes), runChunk))
 	for taken < len(run.Sizes) {
-		msgs, decoded := make([]T, min(len(run.Sizes)-taken, runChunk)), 0
+		msgs, decoded := room[:min(len(run.Sizes)-taken, runChunk)], 0
 		_ = guard.Call(func() error { // Deliver will meet the same failure, and deal with it
 			for _, size := range run.Sizes[taken:][:len(msgs)] {
 				payload.Body, run.Bodies = run.Bodies[:size:size], run.Bodies[size:]
@@ -40,12 +41,13 @@ func (b *box[T]) DeliverRun(m *transport.Message, run transport.Run) (taken int)
 		})
 		metas := make([]meta, decoded)
 		for i := range metas {
-			metas[i].envelope, metas[i].serial, metas[i].place = shared, run.Serials[taken+i], int32(taken+i)
+			metas[i].envelope, metas[i].place = shared, int32(taken+i)
 		}
 		n := b.expressAll(msgs, metas)
 		if taken += n; n < len(msgs) {
 			break
 		}
+		clear(msgs) // a codec may fill in only part of a value
 	}
 	return taken
 }

@@ -91,7 +91,8 @@ func (w *worker[T]) settleFirst(run *attempt) {
 	case run.err != nil || b.spec.policy.WatchesSuccess():
 		t = b.ticketOf(it)
 		history, msg, f := t.history.Clone(), it.Value.msg, run.frame
-		hooks := &frame{life: f.life, meta: it.Value.meta, attempt: t.attempts() + 1} // live, whatever became of f
+		hooks := newFrame(f.life, it.Value.meta) // live, whatever became of f
+		hooks.attempt = t.attempts() + 1
 		w.frame.Store(hooks)
 		run.moot, run.inTheWay = moot, b.turns > 0 && !run.panicked
 		b.unlock()

@@ -32,7 +32,7 @@ func (s *System) parent() (*frame, error) {
 	if s.closing.Load() {
 		return nil, s.errClosing()
 	}
-	return &frame{life: s.rootLife}, nil
+	return newFrame(s.rootLife, nil), nil
 }
 
 // Spawn starts a stateful actor, whose name is unique under its parent.

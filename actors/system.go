@@ -29,7 +29,8 @@ type System struct {
 	noSpan   reflect.Type    // of the span in a context that has none; quicker to test than its validity
 	root     *cell
 	rootLife *life
-	defaults *spec // shared by the actors that have no options
+	defaults *spec  // shared by the actors that have no options
+	ordinary *terms // of a first attempt with no ticket
 	closing  atomic.Bool
 
 	names      names
@@ -153,7 +154,7 @@ func NewSystem(opts ...SystemOption) (*System, error) {
 	s.letters.init(s)
 	s.processes.init(s.host)
 	s.root = &cell{sys: s, spec: s.defaults}
-	s.rootLife = newLife(s.root)
+	s.rootLife, s.ordinary = newLife(s.root), &terms{attempt: 1}
 	s.root.life = s.rootLife
 	if err := s.processes.spawn(s.root); err != nil {
 		return nil, err

@@ -19,9 +19,9 @@ type ticket struct {
 	values   context.Context // of a sender that waits; never changes
 	history  *policy.State
 	reply    replySlot
-	onDone   func() // tells a transport that the key is free
-	run      *frame // of the attempt that is running
-	first    frame  // spares the first attempt an allocation
+	onDone   func()   // tells a transport that the key is free
+	run      *frame   // of the attempt that is running
+	first    ownFrame // spares the first attempt an allocation
 
 	request bool // it dies with its last waiter
 	expired bool // it has, while running

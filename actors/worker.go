@@ -125,7 +125,7 @@ func (w *worker[T]) take() bool {
 	for !b.held() && int(b.active) <= b.maxWorkers() && b.q.StartAt(b.drain != nil) == 0 {
 		if w.leased = b.q.Lease(&w.lease); w.leased {
 			w.gathers = b.pace.next(len(w.lease.Values))
-			w.frame.Store(w.newFrame(b.life, w.lease.Values[0].meta))
+			w.frame.Store(w.ordinaryFrame(b.life, w.lease.Values[0].meta))
 			return true
 		}
 		started := b.q.Start(w.items[:0])
@@ -157,14 +157,14 @@ func (b *box[T]) wanted(it *queue.Item[parcel[T]]) bool {
 	return true
 }
 
-// newFrame returns the context for a first attempt with no ticket. Frames come
+// ordinaryFrame returns the context for a first attempt with no ticket. Frames come
 // several to an allocation, and are never used again.
-func (w *worker[T]) newFrame(l *life, m *meta) *frame {
+func (w *worker[T]) ordinaryFrame(l *life, m *meta) *frame {
 	if len(w.frames) == 0 {
-		w.frames = make([]frame, 8)
+		w.frames = make([]frame, 10)
 	}
 	f := &w.frames[0]
-	f.life, f.meta, f.attempt, w.frames = l, m, 1, w.frames[1:]
+	f.terms, f.life, f.meta, w.frames = l.cell.sys.ordinary, l, m, w.frames[1:]
 	return f
 }
 
@@ -182,14 +182,15 @@ func (w *worker[T]) prepare() {
 		t = b.ticketOf(it) // a duplicate may yet come, and want the reply
 	}
 	if t == nil {
-		w.frame.Store(w.newFrame(b.life, it.Value.meta))
+		w.frame.Store(w.ordinaryFrame(b.life, it.Value.meta))
 		return
 	}
-	f := &t.first
+	own := &t.first
 	if t.started {
-		f = new(frame)
+		own = new(ownFrame)
 	}
-	f.life, f.meta, f.ticket, f.attempt = b.life, it.Value.meta, t, t.attempts()+1
+	f := own.init(b.life, it.Value.meta)
+	f.ticket, f.attempt = t, t.attempts()+1
 	if t.request && t.own != nil && b.spec.mailbox.DedupKey == nil { // a duplicate could move the deadline
 		f.deadline = t.own.deadline
 	}
@@ -205,7 +206,7 @@ func (w *worker[T]) prepare() {
 }
 
 func (w *worker[T]) prepareBatch() {
-	f := &frame{life: w.box.life}
+	f := newFrame(w.box.life, nil)
 	infos := make([]Message, len(w.items))
 	w.batch = make([]T, len(w.items)) // new each time, so the handler may keep it
 	for i, it := range w.items {
@@ -246,7 +247,7 @@ func (w *worker[T]) handleLease(handle func(context.Context, T) error, f *frame)
 		p := &w.lease.Values[i]
 		if p.meta != f.meta || f.spent.Load() {
 			f.over.Store(true)
-			f = w.newFrame(f.life, p.meta)
+			f = w.ordinaryFrame(f.life, p.meta)
 			w.frame.Store(f)
 		}
 		if err := handle(f, p.msg); err != nil {

@@ -65,16 +65,18 @@ func (d *delivery) Release(context.Context) error {
 
 // runReceipts is the transport.RunReceipts of one run.
 type runReceipts struct {
-	inbox *inbox
-	tags  []uint64
+	inbox         *inbox
+	tags, serials numbers
 }
 
+func (r *runReceipts) Serial(place int) uint64 { return r.serials.at(place) }
+
 func (r *runReceipts) Handled(place int) {
-	r.inbox.session.report(&delivery{inbox: r.inbox, tag: r.tags[place]}, nil)
+	r.inbox.session.report(&delivery{inbox: r.inbox, tag: r.tags.at(place)}, nil)
 }
 
 func (r *runReceipts) Receipt(place int) transport.InstantReceipt {
-	return r.inbox.newDelivery(r.tags[place], false)
+	return r.inbox.newDelivery(r.tags.at(place), false)
 }
 
 func (in *inbound) inboxFor(id uint64) *inbox {
@@ -120,14 +122,17 @@ func (in *inbound) receiveRun(run *wire.Run, bodies []byte) error {
 	}
 	taken := 0
 	if !queueing && box.listener != nil && m.Want == transport.Nothing {
-		taken = box.listener.consumer.DeliverRun(&m, transport.Run{Serials: serials, Sizes: run.Sizes, Bodies: bodies, Receipts: &runReceipts{box, tags}})
+		taken = box.listener.consumer.DeliverRun(&m, transport.Run{Sizes: run.Sizes, Bodies: bodies, Receipts: &runReceipts{box, tags, serials}})
+	}
+	if taken == count {
+		return nil
 	}
 	for i, size := range run.GetSizes() {
-		if m.Serial, m.Body, bodies = serials[i], bodies[:size:size], bodies[size:]; i < taken {
+		if m.Serial, m.Body, bodies = serials.at(i), bodies[:size:size], bodies[size:]; i < taken {
 			continue
 		}
 		m.Body = bytes.Clone(m.Body) // it may wait, or be kept in a dead letter
-		d := box.newDelivery(tags[i], m.Want != transport.Nothing)
+		d := box.newDelivery(tags.at(i), m.Want != transport.Nothing)
 		if queueing = queueing || !box.deliver(&m, d, false); queueing {
 			box.enqueue(m, d)
 		}

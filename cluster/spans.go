@@ -27,14 +27,30 @@ func (s spans) all() iter.Seq[uint64] {
 	}
 }
 
-// expand returns the numbers, and whether there are exactly count.
-func (s spans) expand(count int) ([]uint64, bool) {
-	numbers := make([]uint64, 0, count)
-	for n := range s.all() {
-		if len(numbers) == count {
-			return nil, false
-		}
-		numbers = append(numbers, n)
+// numbers is spans that can be read by place. One span needs no list.
+type numbers struct {
+	first uint64
+	list  []uint64
+}
+
+func (n numbers) at(place int) uint64 {
+	if n.list == nil {
+		return n.first + uint64(place)
 	}
-	return numbers, len(numbers) == count
+	return n.list[place]
+}
+
+// expand returns the numbers, and whether there are exactly count.
+func (s spans) expand(count int) (numbers, bool) {
+	if len(s) == 2 {
+		return numbers{first: s[0]}, count > 0 && s[1] == uint64(count-1)
+	}
+	list := make([]uint64, 0, count)
+	for n := range s.all() {
+		if len(list) == count {
+			return numbers{}, false
+		}
+		list = append(list, n)
+	}
+	return numbers{list: list}, len(list) == count
 }

@@ -22,14 +22,14 @@ type Plain struct {
 
 // Run is messages that differ only in their serials and bodies.
 type Run struct {
-	Serials  []uint64
 	Sizes    []uint32
 	Bodies   []byte // one after another; only lent
 	Receipts RunReceipts
 }
 
-// RunReceipts answers for the messages of a Run, by their place in it. Neither method blocks or panics.
+// RunReceipts answers for the messages of a Run, by their place in it. No method blocks or panics.
 type RunReceipts interface {
+	Serial(place int) uint64
 	// Handled stands for a Settle with the zero Result.
 	Handled(place int)
 	// Receipt is for a message that may end in another way.
