@@ -18,7 +18,7 @@ type Connection struct {
 	sys       *System
 	transport transport.Transport
 	express   transport.Express // the same, if it is one
-	scratch   sync.Pool         // of *[]byte, for the bodies that express copies
+	scratch   sync.Pool         // of *transport.Plain, with room for a body
 }
 
 // Attach returns the system's side of a store. A [transport.Service] needs no such call.

@@ -12,22 +12,21 @@ func (c *Connection) sendPlain(w *wireType, kind transport.Kind, msg any, from *
 	if from != nil {
 		sender = from.sender
 	}
-	scratch, ok := c.scratch.Get().(*[]byte)
+	m, ok := c.scratch.Get().(*transport.Plain)
 	if !ok {
-		scratch = new([]byte)
+		m = &transport.Plain{Origin: s.id}
 	}
-	body, err := w.encodeBody((*scratch)[:0], msg, s.maxMessage-len(sender))
+	body, err := w.encodeBody(m.Body[:0], msg, s.maxMessage-len(sender))
 	if err != nil {
 		return nil, false // it is no error if nobody wants the message
 	}
-	if !c.express.PutPlain(kind, transport.Plain{Type: w.name, ContentType: w.contentType, Body: body, Origin: s.id, Serial: s.serial.Add(1), Sender: sender, Value: msg}) {
-		return body, false
+	m.Type, m.ContentType, m.Body, m.Serial, m.Sender, m.Value = w.name, w.contentType, body, s.serial.Add(1), sender, msg
+	sent = c.express.PutPlain(kind, m)
+	if m.Value = nil; !sent || w.proto == nil {
+		m.Body = nil // it is the dispatch's, or the codec's
 	}
-	if w.appends && cap(body) > cap(*scratch) {
-		*scratch = body
-	}
-	c.scratch.Put(scratch)
-	return nil, true
+	c.scratch.Put(m)
+	return body, sent
 }
 
 // encodedAs spares a dispatch the encoding that sendPlain has done.

@@ -41,7 +41,7 @@ type wireType struct {
 	name        string
 	codec       transport.Codec
 	contentType string
-	appends     bool // its codec is transport.Protobuf, which can encode into a buffer
+	proto       *protoType // if its codec is transport.Protobuf
 	lossy       error
 	copies      []*wireType // as each of its settings' copies is encoded
 }
@@ -77,9 +77,10 @@ func (ts *typeSettings) wireFor(c transport.Carrier) *wireType {
 
 func newWireType(typ reflect.Type, name string, codec transport.Codec) *wireType {
 	w := &wireType{typ: typ, name: name, codec: cmp.Or(codec, transport.CodecFor(typ))}
-	_, w.appends = w.codec.(transport.Protobuf)
 	if err := guard.Call(func() error { w.contentType = w.codec.ContentType(); return w.codec.Check(typ) }); err != nil {
 		w.lossy = invalidf("%v cannot leave the process whole: %w; change it, give it a marshaler or a codec, or make its receiver Local()", typ, err)
+	} else if _, is := w.codec.(transport.Protobuf); is {
+		w.proto = newProtoType(typ)
 	}
 	return w
 }
@@ -95,8 +96,8 @@ func (w *wireType) encodeBody(room []byte, value any, limit int) (body []byte, _
 		return nil, w.lossy
 	}
 	err := guard.Call(func() (err error) {
-		if m, ok := value.(proto.Message); ok && w.appends && room != nil {
-			body, err = proto.MarshalOptions{}.MarshalAppend(room, m)
+		if m, ok := value.(proto.Message); ok && w.proto != nil && room != nil {
+			body, err = w.proto.options.MarshalAppend(room, m)
 		} else {
 			body, err = w.codec.Marshal(value)
 		}
@@ -123,6 +124,10 @@ func decode[T any](w *wireType, p *transport.Payload) (zero T, _ error) {
 func decodeInto[T any](w *wireType, p *transport.Payload, value *T) error {
 	if p.ContentType != w.contentType && p.ContentType != "" { // another program may name none
 		return fmt.Errorf("it came as %q, but is %q here; give it the same codec everywhere", p.ContentType, w.contentType)
+	} else if w.proto != nil {
+		made, err := w.proto.decode(p.Body)
+		*value, _ = made.(T)
+		return err
 	} else if w.typ == reflect.TypeFor[T]() {
 		return w.codec.Unmarshal(p.Body, value)
 	}

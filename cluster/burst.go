@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"bytes"
+	"runtime"
 
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
@@ -23,13 +24,13 @@ type burst struct {
 	group    *group
 	instance *instance
 	open     int // messages that are still its own
+	serials  spans
 
 	// By place:
-	serials []uint64
-	orders  []uint64 // 0 once the message is settled, or has an entry
-	sizes   []uint32
-	values  []any
-	bodies  []byte
+	orders []uint64 // 0 once the message is settled, or has an entry
+	sizes  []uint32
+	values []any
+	bodies []byte
 }
 
 func isPlain(m *transport.Message) bool {
@@ -42,13 +43,20 @@ func (b *burst) takes(g *group, inst *instance, m *transport.Plain) bool {
 		e.Type == m.Type && e.ContentType == m.ContentType && e.Sender == m.Sender
 }
 
-func (c *carrier) PutPlain(kind transport.Kind, m transport.Plain) bool {
+func (c *carrier) PutPlain(kind transport.Kind, m *transport.Plain) bool {
 	n := (*Node)(c)
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	t := n.routes.types[m.Type]
+	put, gathered := n.putPlain(kind, m)
+	if n.mu.Unlock(); gathered {
+		runtime.Gosched() // to the writer: this core has the bodies in its cache, and another is slow to take the writer over
+	}
+	return put
+}
+
+func (n *Node) putPlain(kind transport.Kind, m *transport.Plain) (put, gathered bool) {
+	t := n.routes.lookUp(m.Type)
 	if t == nil || n.routes.closed {
-		return false
+		return false, false
 	}
 	groups := make([]*group, 0, 8)
 	if kind == transport.Subscription {
@@ -61,16 +69,16 @@ func (c *carrier) PutPlain(kind transport.Kind, m transport.Plain) bool {
 	}
 	targets := make([]*instance, 0, 8)
 	for _, g := range groups {
-		inst := g.burstTarget(&m)
+		inst := g.burstTarget(m)
 		if inst == nil || inst.listener != nil {
-			return false
+			return false, false
 		}
 		targets = append(targets, inst)
 	}
 	for i, g := range groups {
-		g.putInBurst(targets[i], &m)
+		gathered = g.putInBurst(targets[i], m) || gathered
 	}
-	return len(groups) > 0
+	return len(groups) > 0, gathered
 }
 
 // burstTarget returns where a message can go at once with no entry, or nil.
@@ -85,18 +93,19 @@ func (g *group) burstTarget(m *transport.Plain) *instance {
 	return inst
 }
 
-// putInBurst accepts and places a message.
-func (g *group) putInBurst(inst *instance, m *transport.Plain) {
+// putInBurst accepts and places a message, and reports whether the writer was waiting for just that much.
+func (g *group) putInBurst(inst *instance, m *transport.Plain) (gathered bool) {
 	n, o, size := g.node, inst.peer.out, len(m.Body)+len(m.Sender)
 	b := o.burstFor(g, inst, m)
 	n.ledger.Accepted++
 	g.turn++
 	b.open, inst.unsettled, o.unsettled = b.open+1, inst.unsettled+1, o.unsettled+1
 	b.orders = append(b.orders, g.occupy(size))
-	b.serials = append(b.serials, m.Serial)
+	b.serials = b.serials.add(m.Serial)
 	b.sizes = append(b.sizes, uint32(len(m.Body)))
 	b.values = append(b.values, m.Value)
 	b.bodies = append(b.bodies, m.Body...)
+	return o.gathered(len(m.Body) + perMessage)
 }
 
 // burstFor returns a burst at the end of the queue that takes m.
@@ -116,13 +125,9 @@ func (o *outbound) burstFor(g *group, inst *instance, m *transport.Plain) *burst
 }
 
 func (b *burst) run(firstTag uint64) *wire.Run {
-	var serials spans
-	for _, serial := range b.serials {
-		serials = serials.add(serial)
-	}
 	return &wire.Run{
 		Endpoint: b.instance.id, Envelope: wire.EnvelopeOf(&b.envelope),
-		Tags: spans{firstTag, uint64(len(b.sizes) - 1)}, Serials: serials, Sizes: b.sizes,
+		Tags: spans{firstTag, uint64(len(b.sizes) - 1)}, Serials: b.serials, Sizes: b.sizes,
 	}
 }
 
@@ -130,12 +135,17 @@ func (b *burst) has(place int) bool { return place < len(b.orders) && b.orders[p
 
 func (b *burst) remove(place int) { b.orders[place], b.values[place], b.open = 0, nil, b.open-1 }
 
-// settle ends a message that was handled.
-func (b *burst) settle(place int) {
-	b.remove(place)
-	b.instance.unsettled--
-	b.group.node.ledger.Handled++
-	b.group.vacate(int(b.sizes[place]) + len(b.envelope.Sender))
+// settle ends handled messages from place on, up to most or the first that it does not have, and counts them.
+func (b *burst) settle(place, most int) (count int) {
+	size := 0
+	for ; count < most && b.has(place+count); count++ {
+		size += int(b.sizes[place+count])
+		b.remove(place + count)
+	}
+	b.instance.unsettled -= count
+	b.group.node.ledger.Handled += int64(count)
+	b.group.vacate(count, size+count*len(b.envelope.Sender))
+	return count
 }
 
 // entry takes a message out, as the placed entry that it would have been.
@@ -148,7 +158,7 @@ func (b *burst) entry(place int, written bool) *entry {
 	for _, size := range b.sizes[:place] {
 		from += size
 	}
-	e.message.Serial, e.message.Value, e.message.Body = b.serials[place], b.values[place], bytes.Clone(b.bodies[from:from+b.sizes[place]])
+	e.message.Serial, e.message.Value, e.message.Body = b.serials.at(place), b.values[place], bytes.Clone(b.bodies[from:from+b.sizes[place]])
 	b.remove(place)
 	return e
 }

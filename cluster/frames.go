@@ -15,6 +15,7 @@ import (
 
 const (
 	frameTarget   = 128 << 10 // a frame takes no more once it has this many bytes
+	perMessage    = 16        // bytes that count towards that, beside its own
 	maxFrameBytes = 72 << 20  // the largest message, with room for its envelope
 )
 

@@ -180,10 +180,10 @@ func (g *group) occupy(size int) (order uint64) {
 	return r.order
 }
 
-func (g *group) vacate(size int) {
+func (g *group) vacate(count, size int) {
 	n := g.node
-	g.count, g.bytes, g.settled = g.count-1, g.bytes-size, g.settled+1
-	if n.routes.inWindows--; n.routes.inWindows == 0 || n.self.leaving && g.count == 0 {
+	g.count, g.bytes, g.settled = g.count-count, g.bytes-size, g.settled+uint64(count)
+	if n.routes.inWindows -= count; n.routes.inWindows == 0 || n.self.leaving && g.count == 0 {
 		n.signal()
 	}
 }

@@ -29,13 +29,15 @@ type conn struct {
 	*tls.Conn
 	network *network
 	raw     *poller
+	cork    cork
 	reader  *bufio.Reader
 	peer    atomic.Pointer[string] // its advertised address
 }
 
 func (n *network) wrap(raw net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) *conn {
 	c := &conn{network: n, raw: n.newPoller(raw)}
-	c.Conn = side(c.raw, config)
+	c.cork.Conn, c.cork.spare = c.raw, &n.spare
+	c.Conn = side(&c.cork, config)
 	c.reader = bufio.NewReader(c.Conn)
 	_ = raw.SetDeadline(time.Now().Add(handshakeLimit))
 	n.mu.Lock()
@@ -48,11 +50,16 @@ func (n *network) wrap(raw net.Conn, side func(net.Conn, *tls.Config) *tls.Conn,
 
 func (c *conn) Read(p []byte) (int, error) { return c.reader.Read(p) }
 
-func (c *conn) Write(p []byte) (int, error) {
+// Write is for one goroutine at a time.
+func (c *conn) Write(p []byte) (n int, _ error) {
 	if peer := c.peer.Load(); peer != nil && c.network.isCut(*peer) {
 		return 0, os.ErrDeadlineExceeded
 	}
-	return c.Conn.Write(p)
+	if len(p) <= recordBytes {
+		return c.Conn.Write(p)
+	}
+	err := c.cork.around(func() (err error) { n, err = c.Conn.Write(p); return err })
+	return n, err
 }
 
 // Close skips TLS's farewell, which can block. Frames say what has arrived.

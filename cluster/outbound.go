@@ -25,7 +25,7 @@ type outbound struct {
 	queue     []outgoing
 	batch     []writing // kept for its memory
 	bodies    [][]byte  // the same
-	streamed  int       // messages that the last frame had in bursts, unless it was full
+	gathering gathering
 	written   []slot
 	freeSlots []uint64
 	bursts    int
@@ -64,7 +64,10 @@ func (o *outbound) push(e *entry) {
 func (o *outbound) control(f *wire.Frame) { o.add(outgoing{frame: f}) }
 
 func (o *outbound) add(item outgoing) {
-	if o.queue = append(o.queue, item); len(o.queue) == 1 {
+	if item.burst == nil {
+		o.stopGathering()
+	}
+	if o.queue = append(o.queue, item); len(o.queue) == 1 && o.gathering.wanted == 0 {
 		o.poke()
 	}
 	o.connect()

@@ -47,6 +47,7 @@ func (i *instance) open() bool { return !i.gone && (i.listener == nil || !i.list
 type routes struct {
 	node        *Node
 	types       map[string]*typeRoutes
+	recent      *typeRoutes          // the one that was last looked up, if it is still there
 	busy        map[*group]struct{}  // with messages that wait to be placed
 	absent      map[*group]struct{}  // with no instance
 	dropped     map[groupName]*group // on no route, but their keys still hold up a successor's messages
@@ -61,9 +62,18 @@ type routes struct {
 type groupName struct{ typ, subscription string }
 
 type typeRoutes struct {
+	name      string
 	groups    map[string]*group // by subscription; the handler's is ""
 	named     []*group          // the subscriptions
 	broadcast []*instance
+}
+
+// lookUp returns nil for a type with no routes.
+func (r *routes) lookUp(typ string) *typeRoutes {
+	if r.recent == nil || r.recent.name != typ {
+		r.recent = r.types[typ]
+	}
+	return r.recent
 }
 
 func (r *routes) find(typ, subscription string) *group {
@@ -78,7 +88,7 @@ func (r *routes) of(typ string) *typeRoutes {
 		if r.types == nil {
 			r.types, r.absent, r.dropped = map[string]*typeRoutes{}, map[*group]struct{}{}, map[groupName]*group{}
 		}
-		r.types[typ] = &typeRoutes{groups: map[string]*group{}}
+		r.types[typ] = &typeRoutes{name: typ, groups: map[string]*group{}}
 	}
 	return r.types[typ]
 }
@@ -161,6 +171,7 @@ func (r *routes) drop(g *group) {
 func (r *routes) prune(typ string) {
 	if t := r.types[typ]; len(t.groups) == 0 && len(t.broadcast) == 0 {
 		delete(r.types, typ)
+		r.recent = nil
 	}
 }
 

@@ -14,17 +14,21 @@ func (s spans) add(n uint64) spans {
 	return append(s, n, 0)
 }
 
-// all yields the numbers. A peer can make them endless, so the caller must have a limit.
-func (s spans) all() iter.Seq[uint64] {
-	return func(yield func(uint64) bool) {
-		for i := 1; i < len(s); i += 2 {
-			for step := uint64(0); step <= s[i]; step++ {
-				if !yield(s[i-1] + step) {
-					return
-				}
-			}
+// pairs yields each first number, and how many follow it. A peer can make that any number.
+func (s spans) pairs() iter.Seq2[uint64, uint64] {
+	return func(yield func(first, more uint64) bool) {
+		for i := 1; i < len(s) && yield(s[i-1], s[i]); i += 2 {
 		}
 	}
+}
+
+// at returns the number at a place that there is, in time that grows with the pairs.
+func (s spans) at(place int) uint64 {
+	left := uint64(place)
+	for left > s[1] {
+		left, s = left-s[1]-1, s[2:]
+	}
+	return s[0] + left
 }
 
 // numbers is spans that can be read by place. One span needs no list.
@@ -46,11 +50,13 @@ func (s spans) expand(count int) (numbers, bool) {
 		return numbers{first: s[0]}, count > 0 && s[1] == uint64(count-1)
 	}
 	list := make([]uint64, 0, count)
-	for n := range s.all() {
-		if len(list) == count {
+	for first, more := range s.pairs() {
+		if more >= uint64(count-len(list)) {
 			return numbers{}, false
 		}
-		list = append(list, n)
+		for step := range more + 1 {
+			list = append(list, first+step)
+		}
 	}
 	return numbers{list: list}, len(list) == count
 }

@@ -218,6 +218,48 @@ func TestRandomStreamsArriveWholeAndInOrder(t *testing.T) {
 	}
 }
 
+func TestTheEndOfALongStreamArrivesWithNothingBehindIt(t *testing.T) {
+	a, b := newCluster(t).pair()
+	var next atomic.Int64
+	check.Must(actors.Subscribe(b.System, "count", func(_ context.Context, m *wrapperspb.Int64Value) error {
+		check.Equal(t, m.GetValue(), next.Add(1)-1)
+		return nil
+	}))
+	for sent := int64(0); sent < 100_000; {
+		for range 9973 {
+			check.OK(t, actors.Publish(bg, a.System, wrapperspb.Int64(sent)))
+			sent++
+		}
+		eventually(t, a.Node.Stats, actors.Stats{Accepted: sent, Handled: sent})
+	}
+}
+
+func TestAStreamGivesBackAllItsRoomInTheWindow(t *testing.T) {
+	c := newCluster(t)
+	a, b := c.start("a", func(cfg *cluster.Config) { cfg.WindowBytes = 1000 * len("7relay") }), c.start("b")
+	ref := check.Must(actors.Subscribe(b.System, "work", nothing[int]))
+	relay := check.Must(actors.Subscribe(a.System, "relay", func(ctx context.Context, _ string) error {
+		return check.Err(actors.PublishAll(ctx, a.System, slices.Repeat([]int{7}, 3000)))
+	}, actors.Local()))
+	check.OK(t, relay.Tell(bg, "go", actors.Confirm()))
+	eventually(t, a.Node.Stats, actors.Stats{Accepted: 3000, Handled: 3000})
+	ref.Pause()
+	check.OK(t, relay.Tell(bg, "go"))
+	eventually(t, func() int64 { return ref.Stats().Pending }, 1000)
+	check.Equal(t, a.Node.Stats().Pending, 1000)
+	ref.Resume()
+}
+
+func TestAStreamFindsASubscriptionThatHasComeBack(t *testing.T) {
+	a, b := newCluster(t).pair()
+	for range 3 {
+		ref := check.Must(actors.Subscribe(b.System, "work", nothing[int]))
+		check.Must(actors.PublishAll(bg, a.System, upTo(100)))
+		eventually(t, ref.Stats, actors.Stats{Accepted: 100, Handled: 100})
+		check.OK(t, ref.Stop(bg))
+	}
+}
+
 func TestRequestsAreAnsweredWithAndWithoutPolling(t *testing.T) {
 	c := newCluster(t)
 	a, b := c.start("a"), c.start("b", func(cfg *cluster.Config) { cfg.NoPolling = true })

@@ -7,18 +7,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
 )
 
 // This is what goes over an outbound session: messages out, and their results back.
-
-// A write costs as much as some dozens of messages, so the writer lets a steady sender get ahead.
-const (
-	aStream   = 8 // messages in the last frame
-	gatherFor = 50 * time.Microsecond
-)
 
 // slot holds an entry or a burst that has been written, until it is settled.
 type slot struct {
@@ -29,9 +22,6 @@ type slot struct {
 // fillFrame takes messages from the queue, up to and with the first frame of another kind.
 func (o *outbound) fillFrame(f *wire.Frame) (bodies [][]byte) {
 	n := o.node
-	if o.streamed >= aStream {
-		clock.Spin(gatherFor, nil)
-	}
 	batch := o.take(f)
 	o.bodies = o.bodies[:0]
 	for rest := batch; len(rest) > 0; {
@@ -51,8 +41,10 @@ func (o *outbound) take(f *wire.Frame) []writing {
 	n := o.node
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	batch, taken, size := o.batch[:0], 0, 0
-	o.streamed = 0
+	if o.gathering.wanted > 0 {
+		return nil
+	}
+	batch, taken, size, streamed := o.batch[:0], 0, 0, 0
 	for ; taken < len(o.queue) && size < frameTarget; taken++ {
 		switch item := o.queue[taken]; {
 		case item.frame != nil:
@@ -64,22 +56,23 @@ func (o *outbound) take(f *wire.Frame) []writing {
 		case item.burst != nil:
 			b := item.burst
 			batch = append(batch, writing{run: b.run(o.keep(slot{burst: b})), bodies: b.bodies})
-			o.streamed += b.open
-			size += len(b.bodies) + len(b.envelope.Sender) + 16*b.open
+			streamed += b.open
+			size += len(b.bodies) + len(b.envelope.Sender) + perMessage*b.open
 		case item.entry.isRequest() && !item.entry.awaited():
 			o.unsettled--
 			n.routes.unplace(item.entry)
 			n.fail(item.entry, context.Canceled)
 		default:
 			batch = append(batch, o.write(item.entry))
-			size += item.entry.size() + 16
+			size += item.entry.size() + perMessage
 		}
 	}
 	clear(o.queue[:taken])
 	if taken == len(o.queue) {
 		o.queue = o.queue[:0]
+		o.tookAll(streamed)
 	} else {
-		o.queue, o.streamed = o.queue[taken:], 0
+		o.queue = o.queue[taken:]
 	}
 	o.batch = batch
 	return batch
@@ -121,14 +114,9 @@ func (o *outbound) handleFrame(f *wire.Frame, _ []byte) error {
 		return nil // its messages have been dealt with
 	}
 	defer n.moveAll()
-	for tag := range spans(f.GetHandled()).all() { // until one is not its to settle
-		if b, place := o.slotOf(tag).burst, int(tag%burstLen); b != nil && b.has(place) {
-			b.settle(place)
-			o.forget(tag)
-		} else if e, err := o.claim(tag); err != nil {
+	for first, more := range spans(f.GetHandled()).pairs() {
+		if err := o.settleSpan(first, more); err != nil {
 			return err
-		} else {
-			n.settle(e, transport.Result{})
 		}
 	}
 	for _, r := range f.GetResults() {
@@ -146,6 +134,25 @@ func (o *outbound) handleFrame(f *wire.Frame, _ []byte) error {
 	return nil
 }
 
+// settleSpan ends the handled message with this tag, and more that follow it, until one is not the peer's to settle.
+func (o *outbound) settleSpan(tag, more uint64) error {
+	for {
+		count := 1
+		if b, place := o.slotOf(tag).burst, int(tag%burstLen); b != nil && b.has(place) {
+			count = b.settle(place, int(min(more, burstLen))+1)
+			o.forget(tag, count)
+		} else if e, err := o.claim(tag); err != nil {
+			return err
+		} else {
+			o.node.settle(e, transport.Result{})
+		}
+		if uint64(count) > more {
+			return nil
+		}
+		tag, more = tag+uint64(count), more-uint64(count)
+	}
+}
+
 // claim takes a written message out of the session.
 func (o *outbound) claim(tag uint64) (e *entry, _ error) {
 	switch s, place := o.slotOf(tag), int(tag%burstLen); {
@@ -156,14 +163,14 @@ func (o *outbound) claim(tag uint64) (e *entry, _ error) {
 	default:
 		return nil, errors.New("it settled a message that it did not have")
 	}
-	o.forget(tag)
+	o.forget(tag, 1)
 	o.node.routes.unplace(e)
 	return e, nil
 }
 
-// forget frees a tag, and its slot if that has no other message.
-func (o *outbound) forget(tag uint64) {
-	o.unsettled--
+// forget frees count tags of one slot, and the slot if it has no other message.
+func (o *outbound) forget(tag uint64, count int) {
+	o.unsettled -= count
 	i := tag >> placeBits
 	if b := o.written[i].burst; b != nil {
 		if b.open > 0 {

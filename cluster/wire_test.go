@@ -13,6 +13,7 @@ import (
 
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/mailroom/mailroom/actors"
@@ -52,6 +53,18 @@ func TestATypeDefinedOnAProtobufMessageArrivesAsItself(t *testing.T) {
 	a, b := newCluster(t).pair()
 	check.Must(actors.Respond(b.System, "r", func(_ context.Context, l *label) (*label, error) { return &label{Value: l.Value + "!"}, nil }))
 	check.Equal(t, check.Must(actors.Request[*label](bg, a.System, &label{Value: "hi"})).Value, "hi!")
+}
+
+func TestAnUnsetRequiredFieldIsRefusedAtTheSender(t *testing.T) {
+	type option = descriptorpb.UninterpretedOption // its Name has required fields
+	a, b := newCluster(t).pair()
+	ref := check.Must(actors.Subscribe(b.System, "options", nothing[*option]))
+	part := &descriptorpb.UninterpretedOption_NamePart{NamePart: new("n"), IsExtension: new(false)}
+	for range 20 { // so that the sender has a buffer to use again
+		check.OK(t, actors.Publish(bg, a.System, &option{Name: []*descriptorpb.UninterpretedOption_NamePart{part}}))
+		check.Is(t, actors.Publish(bg, a.System, &option{Name: []*descriptorpb.UninterpretedOption_NamePart{{}}}), actors.ErrInvalid)
+	}
+	eventually(t, ref.Stats, actors.Stats{Accepted: 20, Handled: 20})
 }
 
 func TestARemoteErrorKeepsItsTextTypeNodeAndMarks(t *testing.T) {

@@ -5,8 +5,8 @@ package transport
 // Express is a Transport with a quicker way to send a [Plain] message.
 type Express interface {
 	// PutPlain accepts m for all destinations of its type, as a Subscription or
-	// Handler, or else does nothing and reports false. It does not block, or keep the Body.
-	PutPlain(kind Kind, m Plain) bool
+	// Handler, or else does nothing and reports false. It does not block, or keep m or its Body.
+	PutPlain(kind Kind, m *Plain) bool
 }
 
 // Plain is a [Message] that has only these fields.

@@ -1,0 +1,55 @@
+package cluster
+
+import (
+	"errors"
+	"net"
+	"sync"
+)
+
+// recordBytes is the most that TLS puts in a record, and so in one system call.
+const recordBytes = 16 << 10
+
+// cork lies under TLS, and joins the records of one large write.
+type cork struct {
+	net.Conn
+	spare *buffers
+
+	mu   sync.Mutex // the reader writes too, as when TLS changes keys
+	held *[]byte    // nil while it is open
+}
+
+// around runs write, and then sends what that has written.
+func (c *cork) around(write func() error) error {
+	c.mu.Lock()
+	c.held = c.spare.get(frameTarget)
+	*c.held = (*c.held)[:0]
+	c.mu.Unlock()
+	err := write()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err = errors.Join(err, c.flush())
+	c.spare.put(c.held)
+	c.held = nil
+	return err
+}
+
+func (c *cork) Write(record []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.held == nil {
+		return c.Conn.Write(record)
+	}
+	if len(*c.held)+len(record) > cap(*c.held) {
+		if err := c.flush(); err != nil {
+			return 0, err
+		}
+	}
+	*c.held = append(*c.held, record...)
+	return len(record), nil
+}
+
+func (c *cork) flush() error {
+	_, err := c.Conn.Write(*c.held)
+	*c.held = (*c.held)[:0]
+	return err
+}
