@@ -76,7 +76,7 @@ type Address struct {
 	Elsewhere bool
 }
 
-// Destination is one place that a message goes: Here or Queue is set.
+// Destination is one place that a message goes: Here or Queue is set. One from Route serves one message.
 type Destination struct {
 	// Here is a consumer of this process, to which the caller gives the message
 	// itself. It then calls Done, if that is set, once the message is settled or
@@ -97,7 +97,7 @@ type Queue interface {
 type Sending interface {
 	// Accepted waits until the transport has taken charge of the message. If it
 	// fails, the message is not sent. A stall other than zero limits how long the
-	// destination may go without progress.
+	// destination may go without progress. Call it once.
 	Accepted(ctx context.Context, stall time.Duration) error
 	// Outcome waits for the result of an accepted message that wants one. If ctx
 	// ends first, a request is cancelled and any other message goes on.

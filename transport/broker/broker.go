@@ -77,6 +77,7 @@ type Broker struct {
 	settings
 	driver      Driver
 	profile     Profile
+	spare       sync.Pool // of *sending
 	headerNames map[string]string
 	host        atomic.Pointer[transport.Host]
 

@@ -69,13 +69,13 @@ func (b *Broker) turnAway(ctx context.Context, h *hold, e *envelope) error {
 	cause := &transport.RemoteError{Node: e.Node, Text: fmt.Sprintf("%v for %s", sentinel.ErrNoHandler, e.Type), Code: transport.CodeInvalid}
 	if e.Want != transport.Reply {
 		l := transport.Letter{Serial: uuid.Must(uuid.NewV7()).String(), Actor: inboxQueue, Err: cause, Time: time.Now()}
-		if err := (&receipt{hold: h, envelope: *e}).Bury(ctx, l); err != nil {
+		if err := (&receipt{hold: h, typ: e.Type}).Bury(ctx, l); err != nil {
 			return err
 		}
 		b.log(slog.LevelError, "dead letter", "actor", inboxQueue, "id", e.ID(), "error", cause)
 	}
 	if e.replyTo != "" {
-		_ = b.reply(ctx, e, transport.Result{Err: cause}) // or its sender runs out of time
+		_ = b.reply(ctx, e.asker(), transport.Result{Err: cause}) // or its sender runs out of time
 	}
 	return nil
 }

@@ -31,7 +31,7 @@ func (r *receipt) Bury(ctx context.Context, l transport.Letter) error {
 	kept := &wire.BrokerLetter{
 		Actor: []byte(l.Actor), Ending: endingOf(l.Err, l.Attempts), UnixNanos: l.Time.UnixNano(), Parked: l.Parked,
 		Topic: []byte(q.Topic), Queue: []byte(q.Name), Ordered: q.Ordered, Temporary: q.Temporary, Sole: q.Sole,
-		ContentType: []byte(h.ContentType), Id: []byte(h.ID), Key: []byte(h.Key), Type: []byte(r.Type),
+		ContentType: []byte(h.ContentType), Id: []byte(h.ID), Key: []byte(h.Key), Type: []byte(r.typ),
 	}
 	room := 2 * maxHeaderBytes // another program's headers may have any size, and the letter must fit
 	for _, name := range slices.SortedFunc(maps.Keys(h.Headers), func(a, b string) int { return cmp.Compare(len(h.Headers[a]), len(h.Headers[b])) }) {

@@ -30,30 +30,36 @@ func (h *hold) crashes() int {
 
 // give puts a message in the endpoint's mailbox, unless it is a request whose time has run out.
 func (l *listener) give(ctx context.Context, h *hold, e envelope, crashes int) error {
-	r := &receipt{hold: h, envelope: e}
-	r.Durable, r.Redelivered, r.Crashes, r.Waited = true, h.Count > 1, crashes, max(h.Age, 0)+time.Since(h.at)
+	m, r := &h.session.giving, &receipt{hold: h, typ: e.Type}
+	*m = e.Message
+	defer func() { *m = transport.Message{} }()
+	m.Durable, m.Redelivered, m.Crashes, m.Waited = true, h.Count > 1, crashes, max(h.Age, 0)+time.Since(h.at)
+	if e.replyTo != "" && (l.endpoint.Kind == transport.Handler || e.only != "") {
+		r.asker = e.asker()
+	}
 	switch {
-	case e.replyTo == "" || l.endpoint.Kind != transport.Handler && e.only == "":
-		r.replyTo, r.Want = "", transport.Nothing
+	case r.asker == nil:
+		m.Want = transport.Nothing
 	case e.kind == "": // another program's request
-		r.Want, r.Retry = transport.AnyReply, transport.Retry{Attempts: 1}
+		m.Want, m.Retry = transport.AnyReply, transport.Retry{Attempts: 1}
 	case e.Want != transport.Reply:
-		r.Want = transport.Settlement // its sender may be long gone, so a failure is a dead letter too
-	case e.left > 0 && e.left <= r.Waited:
+		m.Want = transport.Settlement // its sender may be long gone, so a failure is a dead letter too
+	case e.left > 0 && e.left <= m.Waited:
 		return nil
 	case e.left > 0:
-		r.Deadline = time.Now().Add(e.left - r.Waited)
+		m.Deadline = time.Now().Add(e.left - m.Waited)
 	}
-	if r.replyTo == "" && h.acked == nil {
-		return h.give(ctx, l.consumer, &r.Message, instant{r})
+	if r.asker == nil && h.acked == nil {
+		return h.give(ctx, l.consumer, m, instant{r})
 	}
-	return h.give(ctx, l.consumer, &r.Message, r)
+	return h.give(ctx, l.consumer, m, r)
 }
 
 // receipt is one mailbox's part in a hold.
 type receipt struct {
-	hold *hold
-	envelope
+	hold  *hold
+	typ   string
+	asker *asker // nil if nobody wants to know the outcome
 }
 
 // instant is the receipt of a message whose settlement waits for nothing.
@@ -64,8 +70,8 @@ func (instant) Instant() {}
 // Settle acknowledges the message even if its reply cannot be sent: it has had its effect.
 func (r *receipt) Settle(ctx context.Context, result transport.Result) (err error) {
 	h := r.hold
-	if r.replyTo != "" {
-		err = h.session.feed.broker.reply(ctx, &r.envelope, result)
+	if r.asker != nil {
+		err = h.session.feed.broker.reply(ctx, r.asker, result)
 	}
 	if h.pay(false); h.acked != nil && !h.session.feed.queue.Sole { // in an inbox, others may have it too
 		select {

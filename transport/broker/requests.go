@@ -124,9 +124,14 @@ func (e *envelope) result() transport.Result {
 	return transport.Result{Reply: &e.Payload}
 }
 
+// asker is where the reply to a message goes.
+type asker struct{ topic, correlation string }
+
+func (e *envelope) asker() *asker { return &asker{e.replyTo, cmp.Or(e.correlation, e.ID())} }
+
 // reply tells a message's sender how it ended. A sender that has gone is no error.
-func (b *Broker) reply(ctx context.Context, to *envelope, result transport.Result) error {
-	e := envelope{correlation: cmp.Or(to.correlation, to.ID())}
+func (b *Broker) reply(ctx context.Context, to *asker, result transport.Result) error {
+	e := envelope{correlation: to.correlation}
 	e.Type, e.GivenID = typeOutcome, e.correlation+"-reply"
 	switch {
 	case result.Err != nil:
@@ -135,7 +140,7 @@ func (b *Broker) reply(ctx context.Context, to *envelope, result transport.Resul
 		e.Payload = *result.Reply
 		e.Type = cmp.Or(e.Type, typeNil)
 	}
-	err := b.send(ctx, Queue{Topic: to.replyTo}, &e, false)
+	err := b.send(ctx, Queue{Topic: to.topic}, &e, false)
 	if errors.Is(err, sentinel.ErrTooLarge) && result.Err == nil {
 		return b.reply(ctx, to, transport.Result{Err: &transport.RemoteError{Node: b.host.Load().Node, Text: err.Error(), Code: transport.CodeTooLarge}})
 	} else if errors.Is(err, ErrNotFound) || errors.Is(err, transport.ErrNoSubscriber) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
+	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // Route implements transport.Transport.
@@ -22,7 +23,11 @@ func (b *Broker) Route(to transport.Address) ([]transport.Destination, error) {
 	if err := b.checkTopics(to.Topic); err != nil {
 		return nil, err
 	}
-	s := &sending{broker: b, to: b.queueOf(to.Kind, to.Name, t, to.Topic), keyed: t.Keyed}
+	s, ok := b.spare.Get().(*sending)
+	if !ok {
+		s = new(sending)
+	}
+	s.broker, s.to, s.keyed = b, b.queueOf(to.Kind, to.Name, t, to.Topic), t.Keyed
 	if s.kind = kindPublish; to.Kind == transport.Handler {
 		s.kind = kindSend
 	}
@@ -72,6 +77,10 @@ func (s *sending) Accepted(ctx context.Context, _ time.Duration) error {
 		b.requests.take(s.correlation)
 	}
 	switch {
+	case err == nil && s.answer == nil: // its caller has no more use for it
+		*s = sending{}
+		b.spare.Put(s)
+		return nil
 	case !errors.Is(err, ErrNotFound):
 		return err
 	case s.node != "":
@@ -103,9 +112,9 @@ func (b *Broker) send(ctx context.Context, to Queue, e *envelope, declare bool) 
 }
 
 // persist repeats a write through an outage, declaring its queue again each time.
-func (b *Broker) persist(ctx context.Context, to Queue, declare bool, write func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, b.sendLimit)
-	defer cancel()
+func (b *Broker) persist(parent context.Context, to Queue, declare bool, write func(context.Context) error) error {
+	ctx := wait.Within(parent, b.sendLimit)
+	defer ctx.End()
 	var unsure, cause error
 	for failures, missed := 0, false; b.ctx.Err() == nil; failures++ {
 		var err error

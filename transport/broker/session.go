@@ -25,17 +25,20 @@ type session struct {
 	pause    context.CancelFunc
 	moved    atomic.Bool // keys may have been elsewhere since the last delivery
 
-	lastSuspect time.Time // only the pump uses it
+	// Only the pump uses these:
+	lastSuspect time.Time
+	giving      transport.Message // kept for its memory
 
-	mu      sync.Mutex
-	holds   map[*hold]struct{}
-	serial  uint64
-	open    int     // holds that are neither acknowledged nor released
-	settled []*hold // and waiting to be acknowledged
-	left    []*hold // unsettled when it ended
-	losses  []func(any) bool
-	toAck   chan struct{}
-	changed chan struct{} // a hold has gone
+	mu       sync.Mutex
+	holds    map[*hold]struct{}
+	serial   uint64
+	open     int     // holds that are neither acknowledged nor released
+	settled  []*hold // and waiting to be acknowledged
+	left     []*hold // unsettled when it ended
+	losses   []func(any) bool
+	toAck    chan struct{}
+	ackTimer *time.Timer
+	changed  chan struct{} // a hold has gone
 }
 
 // hold is a message that a session has received. The session's lock guards what changes.
@@ -56,6 +59,7 @@ func newSession(f *feed) *session {
 	s := &session{feed: f, holds: map[*hold]struct{}{}, toAck: make(chan struct{}, 1), changed: make(chan struct{}, 1)}
 	s.ctx, s.fail = context.WithCancelCause(f.ctx)
 	s.intake, s.pause = context.WithCancel(s.ctx)
+	s.ackTimer = time.NewTimer(gatherAcks)
 	s.moved.Store(true)
 	return s
 }
@@ -174,8 +178,7 @@ func (h *hold) pay(release bool) {
 			s.fail(errGivenBack)
 		}
 	default:
-		s.settled = append(s.settled, h)
-		wait.Poke(s.toAck)
+		s.queueAck(h)
 	}
 }
 
@@ -200,42 +203,6 @@ func tokensOf(holds []*hold) []any {
 		tokens[i] = h.Token
 	}
 	return tokens
-}
-
-func (s *session) acknowledge() {
-	for {
-		select {
-		case <-s.toAck:
-		case <-s.ctx.Done():
-			return
-		}
-		// Not cancelled with the session, or a failure elsewhere would repeat these.
-		ctx, cancel := context.WithTimeout(s.feed.ctx, s.feed.broker.deadline)
-		err := s.flush(ctx)
-		if cancel(); err != nil {
-			s.fail(err)
-		}
-	}
-}
-
-// flush acknowledges what is settled, in one call.
-func (s *session) flush(ctx context.Context) error {
-	s.mu.Lock()
-	batch := slices.DeleteFunc(s.settled, func(h *hold) bool { return h.gone })
-	s.settled = nil
-	s.mu.Unlock()
-	if len(batch) == 0 {
-		return nil
-	}
-	if err := s.consumer.Ack(ctx, tokensOf(batch)); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, h := range batch {
-		h.drop()
-	}
-	return nil
 }
 
 func byArrival(a, b *hold) int { return cmp.Compare(a.serial, b.serial) }

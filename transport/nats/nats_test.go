@@ -173,6 +173,22 @@ func TestLeavesNothingBehind(t *testing.T) {
 	check.Equal(t, replyStreams(), nil)
 }
 
+func TestEachLoneMessageIsAcknowledgedAndKeepsNothingOfTheLast(t *testing.T) {
+	t.Parallel()
+	s := start(t)
+	n := join(t, s.config())
+	var got check.Log[actors.Message]
+	check.Must(actors.Subscribe(n.System, "log", func(ctx context.Context, _ int) error { got.Add(actors.MessageOf(ctx)); return nil }))
+	stream := check.Must(s.client(t).Stream(t.Context(), "numbers"))
+	for i := range 20 {
+		opts := [][]actors.SendOption{{actors.ID("id" + fmt.Sprint(i)), actors.Header("h", "v")}, nil}[i%2]
+		check.OK(t, actors.Publish(t.Context(), n.System, i, opts...))
+		check.Await(t, "an empty stream", func() bool { return got.Len() > i && check.Must(stream.Info(t.Context())).State.Msgs == 0 })
+		m := got.All()[i]
+		check.Equal(t, []any{m.Redelivered, m.Headers != nil, strings.HasPrefix(m.ID, "id")}, []any{false, opts != nil, opts != nil})
+	}
+}
+
 func TestPrefetchBeyondTheServersDefault(t *testing.T) {
 	t.Parallel()
 	n := join(t, start(t).config())

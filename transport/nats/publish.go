@@ -29,6 +29,10 @@ type publisher struct {
 	waiting map[string]*publication // by reply subject; one for each caller
 }
 
+// usually is how long a send waits for its confirmation alone, before it also watches for
+// a cancellation or a disconnection. All senders would contend for the locks of those two.
+const usually = 10 * time.Millisecond
+
 // publication is what a send needs, and the next can use again.
 type publication struct {
 	natsgo.Msg
@@ -108,8 +112,16 @@ func (l *link) exchange(ctx context.Context, during *epoch, m *publication) (*na
 	} else if err := l.conn.PublishMsg(&m.Msg); err != nil {
 		return nil, err
 	}
-	m.timer.Reset(tryLimit)
 	defer m.timer.Stop()
+	if deadline, ok := ctx.Deadline(); !ok || time.Until(deadline) > usually {
+		m.timer.Reset(usually)
+		select {
+		case answer := <-m.answer:
+			return answer, nil
+		case <-m.timer.C:
+		}
+	}
+	m.timer.Reset(tryLimit)
 	select {
 	case answer := <-m.answer:
 		return answer, nil

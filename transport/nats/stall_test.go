@@ -14,6 +14,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/transport/broker"
 	"github.com/mailroom/mailroom/transport/nats"
 )
 
@@ -24,6 +25,7 @@ type stallable struct {
 	net.Conn
 	unread  net.Conn
 	stalled atomic.Bool
+	mute    atomic.Bool // what is written goes nowhere
 }
 
 func (s *stalling) Dial(network, address string) (net.Conn, error) {
@@ -38,7 +40,9 @@ func (s *stalling) Dial(network, address string) (net.Conn, error) {
 }
 
 func (c *stallable) Write(p []byte) (int, error) {
-	if !c.stalled.Load() {
+	if c.mute.Load() {
+		return len(p), nil
+	} else if !c.stalled.Load() {
 		return c.Conn.Write(p)
 	}
 	n, err := c.Conn.Write(p[:min(len(p), 1)]) // the last room in the socket
@@ -51,6 +55,26 @@ func (c *stallable) Write(p []byte) (int, error) {
 func (c *stallable) SetWriteDeadline(t time.Time) error {
 	_ = c.unread.SetWriteDeadline(t)
 	return c.Conn.SetWriteDeadline(t)
+}
+
+func TestASendToASilentServerEndsWithItsContextOrItsLimit(t *testing.T) {
+	t.Parallel()
+	for want, limit := range map[error]time.Duration{context.Canceled: time.Hour, context.DeadlineExceeded: 200 * time.Millisecond} {
+		dialer, sys := new(stalling), check.Must(actors.NewSystem())
+		bus := check.Must(nats.Open(t.Context(), start(t).config(natsgo.SetCustomDialer(dialer)), broker.SendLimit(limit)))
+		check.OK(t, actors.Register[int](sys, "numbers", actors.Via(bus)))
+		dialer.latest.Load().mute.Store(true)
+		ctx, cancel := context.WithCancel(t.Context())
+		if limit == time.Hour {
+			time.AfterFunc(200*time.Millisecond, cancel)
+		}
+		began, err := time.Now(), actors.Publish(ctx, sys, 1)
+		check.Is(t, err, want)
+		check.Is(t, err, actors.ErrOutcomeUnknown)
+		check.True(t, time.Since(began) < 8*time.Second, "it waited for the driver's own limit: %v", time.Since(began))
+		cancel()
+		node{System: sys}.stop()
+	}
 }
 
 func TestSendGetsPastAServerThatStopsReading(t *testing.T) {
