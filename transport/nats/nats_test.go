@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -186,6 +187,47 @@ func TestEachLoneMessageIsAcknowledgedAndKeepsNothingOfTheLast(t *testing.T) {
 		check.Await(t, "an empty stream", func() bool { return got.Len() > i && check.Must(stream.Info(t.Context())).State.Msgs == 0 })
 		m := got.All()[i]
 		check.Equal(t, []any{m.Redelivered, m.Headers != nil, strings.HasPrefix(m.ID, "id")}, []any{false, opts != nil, opts != nil})
+	}
+}
+
+func TestManySendersKeepTheirOrderThroughCutsAndCancellations(t *testing.T) {
+	t.Parallel()
+	const senders, each = 16, 300
+	s := start(t)
+	from, to := join(t, s.config()), join(t, s.config())
+	var got, accepted check.Log[int]
+	check.Must(actors.Subscribe(to.System, "log", record(&got)))
+	var all sync.WaitGroup
+	for sender := range senders {
+		all.Go(func() {
+			for i := range each {
+				if sender == 0 && i%100 == 50 {
+					from.wire.Cut()
+					from.wire.Mend()
+				}
+				ctx, cancel := context.WithTimeout(t.Context(), []time.Duration{time.Minute, time.Duration(i) * time.Microsecond}[i%2])
+				err := actors.Publish(ctx, from.System, sender*each+i)
+				if cancel(); err == nil {
+					accepted.Add(sender*each + i)
+				} else {
+					check.True(t, i%2 == 1 && errors.Is(err, context.DeadlineExceeded), "message %d: %v", i, err)
+				}
+			}
+		})
+	}
+	all.Wait()
+	to.publish(t, -1, 0)
+	check.Await(t, "the end", func() bool { return slices.Contains(got.All(), -1) })
+	arrived, last := map[int]bool{}, map[int]int{}
+	for _, n := range got.All() {
+		if n >= 0 && n%2 == 0 && !arrived[n] {
+			check.True(t, n >= last[n/each], "%d came after %d", n, last[n/each])
+			last[n/each] = n
+		}
+		arrived[n] = true
+	}
+	for _, n := range accepted.All() {
+		check.True(t, arrived[n], "%d was accepted, and did not arrive", n)
 	}
 }
 
