@@ -15,7 +15,7 @@ type protoType struct {
 
 // newProtoType takes a type that transport.Protobuf has checked.
 func newProtoType(typ reflect.Type) *protoType {
-	descriptor := reflect.Zero(typ).Interface().(proto.Message).ProtoReflect().Descriptor() //nolint:forcetypeassert // checked
+	descriptor := reflect.New(typ.Elem()).Interface().(proto.Message).ProtoReflect().Descriptor() //nolint:forcetypeassert // checked
 	return &protoType{typ.Elem(), proto.MarshalOptions{AllowPartial: !mayRequire(descriptor, map[protoreflect.FullName]bool{})}}
 }
 

@@ -122,13 +122,14 @@ func decode[T any](w *wireType, p *transport.Payload) (zero T, _ error) {
 
 // decodeInto runs the codec, which may panic.
 func decodeInto[T any](w *wireType, p *transport.Payload, value *T) error {
-	if p.ContentType != w.contentType && p.ContentType != "" { // another program may name none
+	switch {
+	case p.ContentType != w.contentType && p.ContentType != "": // another program may name none
 		return fmt.Errorf("it came as %q, but is %q here; give it the same codec everywhere", p.ContentType, w.contentType)
-	} else if w.proto != nil {
+	case w.proto != nil:
 		made, err := w.proto.decode(p.Body)
 		*value, _ = made.(T)
 		return err
-	} else if w.typ == reflect.TypeFor[T]() {
+	case w.typ == reflect.TypeFor[T]():
 		return w.codec.Unmarshal(p.Body, value)
 	}
 	pointer := reflect.New(w.typ)

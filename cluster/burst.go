@@ -48,7 +48,7 @@ func (c *carrier) PutPlain(kind transport.Kind, m *transport.Plain) bool {
 	n.mu.Lock()
 	put, gathered := n.putPlain(kind, m)
 	if n.mu.Unlock(); gathered {
-		runtime.Gosched() // to the writer: this core has the bodies in its cache, and another is slow to take the writer over
+		runtime.Gosched() // so that the writer runs now, and on the core that has the bodies in its cache
 	}
 	return put
 }

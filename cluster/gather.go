@@ -5,9 +5,8 @@ import "time"
 // A write costs as much as some dozens of messages, so the writer lets a long stream get ahead.
 // It sleeps meanwhile: Go does not poll the network on a core where a goroutine only yields.
 const (
-	aStream     = 8    // messages in each frame
-	gatherAfter = 1024 // messages in such frames
-	gatherBytes = frameTarget
+	aStream     = 8                // messages in each frame
+	gatherAfter = 1024             // messages in such frames
 	gatherFor   = time.Millisecond // at most
 )
 
@@ -27,7 +26,7 @@ func (o *outbound) tookAll(messages int) {
 	} else if g.streak = min(g.streak+messages, gatherAfter); g.streak < gatherAfter {
 		return
 	}
-	if g.wanted = gatherBytes; g.timer != nil {
+	if g.wanted = frameTarget; g.timer != nil {
 		g.timer.Reset(gatherFor)
 		return
 	}

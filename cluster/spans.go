@@ -17,7 +17,10 @@ func (s spans) add(n uint64) spans {
 // pairs yields each first number, and how many follow it. A peer can make that any number.
 func (s spans) pairs() iter.Seq2[uint64, uint64] {
 	return func(yield func(first, more uint64) bool) {
-		for i := 1; i < len(s) && yield(s[i-1], s[i]); i += 2 {
+		for i := 1; i < len(s); i += 2 {
+			if !yield(s[i-1], s[i]) {
+				return
+			}
 		}
 	}
 }
