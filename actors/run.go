@@ -26,10 +26,9 @@ func (b *box[T]) DeliverRun(m *transport.Message, run transport.Run) (taken int)
 	}
 	shared, payload := new(envelopeOf(m)), m.Payload
 	shared.run = run.Receipts
-	room := make([]T, min(len(run.Sizes), runChunk))
 	for taken < len(run.Sizes) {
-		msgs, decoded := room[:min(len(run.Sizes)-taken, runChunk)], 0
-		_ = guard.Call(func() error { // Deliver will meet the same failure, and deal with it
+		msgs, decoded := make([]T, min(len(run.Sizes)-taken, runChunk)), 0 // new, since a value may point into itself
+		_ = guard.Call(func() error {                                      // Deliver will meet the same failure, and deal with it
 			for _, size := range run.Sizes[taken:][:len(msgs)] {
 				payload.Body, run.Bodies = run.Bodies[:size:size], run.Bodies[size:]
 				if err := decodeInto(w, &payload, &msgs[decoded]); err != nil {
@@ -47,7 +46,6 @@ func (b *box[T]) DeliverRun(m *transport.Message, run transport.Run) (taken int)
 		if taken += n; n < len(msgs) {
 			break
 		}
-		clear(msgs) // a codec may fill in only part of a value
 	}
 	return taken
 }

@@ -2,6 +2,7 @@ package cluster_test
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"math/rand/v2"
 	"slices"
@@ -250,14 +251,30 @@ func TestAStreamGivesBackAllItsRoomInTheWindow(t *testing.T) {
 	ref.Resume()
 }
 
-func TestAStreamFindsASubscriptionThatHasComeBack(t *testing.T) {
+// knot is a value that its unmarshaler makes point to itself.
+type knot struct {
+	n    int
+	self *knot
+}
+
+func (k *knot) MarshalJSON() ([]byte, error) { return json.Marshal(k.n) }
+
+func (k *knot) UnmarshalJSON(data []byte) error {
+	k.self = k
+	return json.Unmarshal(data, &k.n)
+}
+
+func TestWhatAnUnmarshalerHasFilledInStaysAsItIs(t *testing.T) {
 	a, b := newCluster(t).pair()
-	for range 3 {
-		ref := check.Must(actors.Subscribe(b.System, "work", nothing[int]))
-		check.Must(actors.PublishAll(bg, a.System, upTo(100)))
-		eventually(t, ref.Stats, actors.Stats{Accepted: 100, Handled: 100})
-		check.OK(t, ref.Stop(bg))
+	var got check.Log[int]
+	ref := check.Must(actors.Subscribe(b.System, "work", func(_ context.Context, k knot) error { got.Add(k.self.n); return nil }))
+	knots := make([]knot, 200)
+	for i := range knots {
+		knots[i].n = i
 	}
+	backlog(t, a, ref, knots)
+	eventually(t, got.Len, 200)
+	check.Equal(t, got.All(), upTo(200))
 }
 
 func TestRequestsAreAnsweredWithAndWithoutPolling(t *testing.T) {
