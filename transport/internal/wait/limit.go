@@ -11,7 +11,7 @@ import (
 // If by then it is both cancelled and late, its error may say either.
 type Limit struct {
 	parent   context.Context
-	deadline time.Time
+	deadline time.Time // its own; the parent sees to an earlier one
 	made     atomic.Pointer[made]
 	ended    atomic.Bool
 }
@@ -23,11 +23,7 @@ type made struct {
 
 // Within is context.WithTimeout, with End for its CancelFunc.
 func Within(parent context.Context, d time.Duration) *Limit {
-	l := &Limit{parent: parent, deadline: time.Now().Add(d)}
-	if theirs, ok := parent.Deadline(); ok && theirs.Before(l.deadline) {
-		l.deadline = theirs
-	}
-	return l
+	return &Limit{parent: parent, deadline: time.Now().Add(d)}
 }
 
 // End cancels the context.
@@ -49,7 +45,12 @@ func (l *Limit) make() context.Context {
 }
 
 // Deadline implements context.Context.
-func (l *Limit) Deadline() (time.Time, bool) { return l.deadline, true }
+func (l *Limit) Deadline() (time.Time, bool) {
+	if theirs, ok := l.parent.Deadline(); ok && theirs.Before(l.deadline) {
+		return theirs, true
+	}
+	return l.deadline, true
+}
 
 // Done implements context.Context.
 func (l *Limit) Done() <-chan struct{} { return l.make().Done() }

@@ -71,3 +71,15 @@ func TestALimitActsAsATimeoutWheneverItIsFirstLookedAt(t *testing.T) {
 		})
 	}
 }
+
+// late is a context whose deadline has passed, and whose timer has yet to fire.
+type late struct{ context.Context }
+
+func (late) Deadline() (time.Time, bool) { return time.Unix(1, 0), true }
+
+func TestALimitDoesNotEndAheadOfTheParentWhoseDeadlineItHas(t *testing.T) {
+	limit := wait.Within(late{t.Context()}, time.Hour)
+	defer limit.End()
+	check.OK(t, limit.Err())
+	check.True(t, !isDone(limit), "it is done")
+}
