@@ -12,6 +12,9 @@ import (
 	"github.com/mailroom/mailroom/transport/broker"
 )
 
+// maxQueued keeps a sender from writing, or waiting for, more of the others' bytes than the client buffers.
+const maxQueued = 32 << 10
+
 // publisher writes messages, and matches confirmations to them. The client's Publish
 // would need a context for each to notice a disconnection, and parses each
 // confirmation, which together cost more than the rest of a send.
@@ -26,6 +29,7 @@ type publisher struct {
 	serial  uint64
 	waiting map[string]*publication // by reply subject; one for each caller
 	queue   []*publication          // of those, the ones that have yet to be written
+	queued  int                     // their bytes
 	writing []*publication          // and the ones that are being written
 }
 
@@ -33,6 +37,7 @@ type publisher struct {
 type publication struct {
 	natsgo.Msg
 	values []string // of its headers
+	size   int
 	answer chan answer
 	timer  *time.Timer
 }
@@ -64,7 +69,7 @@ func (p *publisher) tell(reply string, a answer) {
 // prepare returns a message for publish.
 func (p *publisher) prepare(subject string, r broker.Record) *publication {
 	m := p.spare.Get().(*publication) //nolint:forcetypeassert // see listen
-	m.Subject, m.Data = subject, r.Body
+	m.Subject, m.Data, m.size = subject, r.Body, len(subject)+len(r.Body)
 	for name, value := range r.Headers {
 		m.set(name, value)
 	}
@@ -75,7 +80,7 @@ func (p *publisher) prepare(subject string, r broker.Record) *publication {
 }
 
 func (m *publication) set(name, value string) {
-	m.values = append(m.values, value)
+	m.values, m.size = append(m.values, value), m.size+len(name)+len(value)
 	m.Header[name] = slices.Clip(m.values[len(m.values)-1:])
 }
 
@@ -88,7 +93,12 @@ func (p *publisher) write(m *publication) {
 	p.serial++
 	var digits [16]byte
 	m.Reply = p.inbox + string(strconv.AppendUint(digits[:0], p.serial, 36))
-	p.waiting[m.Reply], p.queue = m, append(p.queue, m)
+	if p.waiting[m.Reply] = m; p.queued+m.size > maxQueued {
+		p.mu.Unlock()
+		p.put(m)
+		return
+	}
+	p.queue, p.queued = append(p.queue, m), p.queued+m.size
 	first, alone := len(p.queue) == 1, len(p.waiting) == 1
 	if p.mu.Unlock(); !first {
 		return
@@ -98,23 +108,29 @@ func (p *publisher) write(m *publication) {
 	p.turn.Lock()
 	defer p.turn.Unlock()
 	p.mu.Lock()
-	p.writing, p.queue = p.queue, p.writing
+	p.writing, p.queue, p.queued = p.queue, p.writing, 0
 	p.mu.Unlock()
 	for _, m := range p.writing {
-		if err := p.conn.PublishMsg(&m.Msg); err != nil {
-			p.tell(m.Reply, answer{err: err})
-		}
+		p.put(m)
 	}
 	p.mu.Lock()
 	p.writing = slices.Delete(p.writing, 0, len(p.writing))
 	p.mu.Unlock()
 }
 
+func (p *publisher) put(m *publication) {
+	if err := p.conn.PublishMsg(&m.Msg); err != nil {
+		p.tell(m.Reply, answer{err: err})
+	}
+}
+
 // giveUp returns once m has been written, or never will be.
 func (p *publisher) giveUp(m *publication) {
 	p.mu.Lock()
 	delete(p.waiting, m.Reply)
-	p.queue = slices.DeleteFunc(p.queue, func(other *publication) bool { return other == m })
+	if i := slices.Index(p.queue, m); i >= 0 {
+		p.queue, p.queued = slices.Delete(p.queue, i, i+1), p.queued-m.size
+	}
 	inUse := slices.Contains(p.writing, m)
 	if p.mu.Unlock(); inUse {
 		p.turn.Lock()
