@@ -140,6 +140,12 @@ type Session interface {
 	Close(ctx context.Context, tokens []any) error
 }
 
+// Unhurried is a Session whose acknowledgements may wait for up to 1 ms, to share a call of Ack.
+type Unhurried interface {
+	// Unhurried reports whether the broker holds back nothing, below the Prefetch, for want of one.
+	Unhurried() bool
+}
+
 // Delivery is a message that has arrived. The driver leaves out the broker's own headers.
 type Delivery struct {
 	Record

@@ -72,6 +72,9 @@ func (f *feed) open(ctx context.Context) (s *session, err error) {
 		s.fail(err)
 		return nil, err
 	}
+	if u, ok := s.consumer.(Unhurried); ok {
+		s.unhurried = u.Unhurried()
+	}
 	return s, nil
 }
 

@@ -17,13 +17,14 @@ import (
 
 // session drives one consumer, and knows each message that it has not acknowledged.
 type session struct {
-	feed     *feed
-	consumer Session
-	ctx      context.Context
-	fail     context.CancelCauseFunc
-	intake   context.Context
-	pause    context.CancelFunc
-	moved    atomic.Bool // keys may have been elsewhere since the last delivery
+	feed      *feed
+	consumer  Session
+	unhurried bool
+	ctx       context.Context
+	fail      context.CancelCauseFunc
+	intake    context.Context
+	pause     context.CancelFunc
+	moved     atomic.Bool // keys may have been elsewhere since the last delivery
 
 	// Only the pump uses these:
 	lastSuspect time.Time

@@ -83,6 +83,8 @@ func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumpti
 
 func (s *session) isOrdered() bool { return s.config.PriorityPolicy == jetstream.PriorityPolicyPinned }
 
+func (s *session) Unhurried() bool { return s.config.MaxAckPending < 0 }
+
 func (s *session) setDeadline(ctx context.Context) (err error) {
 	if c := &s.config; c.AckWait != s.Deadline || s.isOrdered() && c.PinnedTTL != s.Deadline {
 		if c.AckWait = s.Deadline; s.isOrdered() {
