@@ -16,14 +16,7 @@ func exposeFunc(n *node, h actorFunc[int], opts ...actors.Option) *actors.Ref[in
 }
 
 func ended[T any](ref *actors.Ref[T]) func() bool {
-	return func() bool {
-		select {
-		case <-ref.Done():
-			return true
-		default:
-			return false
-		}
-	}
+	return func() bool { return check.Closed(ref.Done()) }
 }
 
 func TestARemoteRefReportsWhyItsActorFailed(t *testing.T) {

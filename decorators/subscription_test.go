@@ -24,12 +24,7 @@ func inSystem(t *testing.T, test func(*testing.T, *actors.System), opts ...actor
 
 func ended[T any](ref *actors.Ref[T]) bool {
 	synctest.Wait()
-	select {
-	case <-ref.Done():
-		return true
-	default:
-		return false
-	}
+	return check.Closed(ref.Done())
 }
 
 func TestAFinishedChainEndsItsSubscriptionAtOnce(t *testing.T) {

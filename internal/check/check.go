@@ -90,6 +90,16 @@ func (l *Log[V]) All() []V {
 // Len returns the length of the list.
 func (l *Log[V]) Len() int { return len(l.All()) }
 
+// Closed reports whether a channel on which nothing is sent is closed, and does not wait.
+func Closed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
 // Await ends the test unless cond comes true within a minute. It polls, so it is for
 // tests whose sockets or processes keep a synctest clock from moving.
 func Await(t testing.TB, what string, cond func() bool) {

@@ -11,15 +11,6 @@ import (
 	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
-func isDone(ctx context.Context) bool {
-	select {
-	case <-ctx.Done():
-		return true
-	default:
-		return false
-	}
-}
-
 func TestALimitActsAsATimeoutWheneverItIsFirstLookedAt(t *testing.T) {
 	type key struct{}
 	for seed := range uint64(500) {
@@ -57,7 +48,7 @@ func TestALimitActsAsATimeoutWheneverItIsFirstLookedAt(t *testing.T) {
 					agrees(child.Err())
 					stop()
 				case 3:
-					check.Equal(t, isDone(got), isDone(want))
+					check.Equal(t, check.Closed(got.Done()), check.Closed(want.Done()))
 				case 4, 5:
 					agrees(got.Err())
 				default:
@@ -81,5 +72,5 @@ func TestALimitDoesNotEndAheadOfTheParentWhoseDeadlineItHas(t *testing.T) {
 	limit := wait.Within(late{t.Context()}, time.Hour)
 	defer limit.End()
 	check.OK(t, limit.Err())
-	check.True(t, !isDone(limit), "it is done")
+	check.True(t, !check.Closed(limit.Done()), "it is done")
 }
