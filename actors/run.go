@@ -27,8 +27,9 @@ func (b *box[T]) DeliverRun(m *transport.Message, run transport.Run) (taken int)
 	shared, payload := new(envelopeOf(m)), m.Payload
 	shared.run = run.Receipts
 	for taken < len(run.Sizes) {
-		msgs, decoded := make([]T, min(len(run.Sizes)-taken, runChunk)), 0 // new, since a value may point into itself
-		_ = guard.Call(func() error {                                      // Deliver will meet the same failure, and deal with it
+		// Each chunk has new memory, since a decoded value may point into itself.
+		msgs, decoded := make([]T, min(len(run.Sizes)-taken, runChunk)), 0
+		_ = guard.Call(func() error { // Deliver will meet the same failure, and deal with it
 			for _, size := range run.Sizes[taken:][:len(msgs)] {
 				payload.Body, run.Bodies = run.Bodies[:size:size], run.Bodies[size:]
 				if err := decodeInto(w, &payload, &msgs[decoded]); err != nil {
