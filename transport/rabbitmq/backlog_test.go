@@ -197,6 +197,26 @@ func (s *server) requestKeepsItsDeadline(t *testing.T) {
 	check.Must(actors.Respond(s.node(t, "aged").System, "left", left))
 }
 
+func (s *server) requestIgnoresTheNodesClocks(t *testing.T) {
+	const limit, skew = 2 * time.Minute, 50 * time.Second
+	join := func(skew time.Duration) *actors.System {
+		n := node{System: check.Must(actors.NewSystem())}
+		n.bus = check.Must(rabbitmq.OpenSkewed(t.Context(), rabbitmq.Config{URL: s.url()}, skew, broker.Prefix("skewed")))
+		t.Cleanup(n.stop)
+		check.OK(t, actors.Register[int](n.System, "skewed", actors.Via(n.bus)))
+		return n.System
+	}
+	asker := join(-skew)
+	check.Must(actors.Respond(join(skew), "left", func(ctx context.Context, _ int) (time.Duration, error) {
+		deadline, _ := ctx.Deadline()
+		return time.Until(deadline), nil
+	}))
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
+	defer cancel()
+	got, err := actors.Request[time.Duration](ctx, asker, 1)
+	check.True(t, err == nil && got > limit-skew/2 && got <= limit, "the handler had %v: %v", got, err)
+}
+
 func (s *server) handlersQueueTakesNoPublishes(t *testing.T) {
 	var got, heard check.Log[int]
 	n, ch := s.node(t, "unhandled"), s.channel(t)

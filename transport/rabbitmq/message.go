@@ -10,13 +10,14 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 )
 
 const (
 	prefix      = "cloudEvents_"
 	countHeader = "x-delivery-count" // of earlier deliveries
 	maxShort    = 255                // bytes in a property
-	// sentHeader has the Unix milliseconds at which a message with a time limit was sent.
+	// sentHeader has the Unix milliseconds at which a message with a time limit was sent, by the server's clock.
 	sentHeader = rungHeader + "since"
 )
 
@@ -60,8 +61,8 @@ func textOf(value any) string {
 	return fmt.Sprint(value)
 }
 
-func deliveryOf(m *amqp.Delivery) broker.Delivery {
-	return broker.Delivery{Record: recordOf(m), Token: m.DeliveryTag, ID: m.MessageId, Count: countOf(m), Age: ageOf(m)}
+func deliveryOf(m *amqp.Delivery, server *clock.Clock) broker.Delivery {
+	return broker.Delivery{Record: recordOf(m), Token: m.DeliveryTag, ID: m.MessageId, Count: countOf(m), Age: ageOf(m, server)}
 }
 
 // countOf returns how often a message has been delivered, this time included.
@@ -73,16 +74,17 @@ func countOf(m *amqp.Delivery) int {
 	return 1 + max(int(earlier), 1)
 }
 
-// ageOf compares the sender's clock with this node's, since the server gives no age. The server
-// drops what has outlived its limit, so an age beyond that only shows that the clocks disagree.
-func ageOf(m *amqp.Delivery) time.Duration {
+// ageOf goes by the sender's stamp, since the server gives no age. The server
+// drops what has outlived its limit, so an age beyond that only shows that a clock has moved.
+func ageOf(m *amqp.Delivery, server *clock.Clock) time.Duration {
 	sent, stamped := m.Headers[sentHeader].(int64)
 	if !stamped {
 		return 0
 	}
+	now, isKnown := server.Now()
 	limit, _ := strconv.ParseInt(m.Expiration, 10, 64)
-	age := time.Since(time.UnixMilli(sent))
-	if age < 0 || age.Milliseconds() > limit {
+	age := now.Sub(time.UnixMilli(sent))
+	if !isKnown || age < 0 || age.Milliseconds() > limit {
 		return 0
 	}
 	return age

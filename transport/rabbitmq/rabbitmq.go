@@ -14,6 +14,7 @@ import (
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
@@ -34,11 +35,18 @@ func Open(ctx context.Context, config Config, opts ...broker.Option) (*broker.Br
 	if err := config.check(); err != nil {
 		return nil, sentinel.Invalidf("rabbitmq: %w", err)
 	}
-	d := newDriver(config)
+	return newDriver(config).open(ctx, opts)
+}
+
+func (d *driver) open(ctx context.Context, opts []broker.Option) (*broker.Broker, error) {
 	if _, err := d.declaring.connect(ctx, 0); err != nil {
 		return nil, fmt.Errorf("%w: rabbitmq: %w", broker.ErrUnavailable, err)
 	}
-	return broker.New(d, config.profile(), opts...)
+	b, err := broker.New(d, d.config.profile(), opts...)
+	if err == nil {
+		d.followClock(ctx, b)
+	}
+	return b, err
 }
 
 // check quotes nothing of the URL, as the client's errors would.
@@ -70,6 +78,7 @@ type driver struct {
 	declaring, sending, consuming *link
 	deleting                      deleting
 	roster                        mirror
+	clock                         clock.Clock
 }
 
 func newDriver(config Config) *driver {

@@ -41,6 +41,7 @@ func TestServer(t *testing.T) {
 			"HoldsThousands": s.holdsThousands, "OrderAfterShortLivedConsumers": s.orderAfterShortLivedConsumers,
 			"FetchesFewLargeMessages": s.fetchesFewLargeMessages, "RequestKeepsItsDeadline": s.requestKeepsItsDeadline,
 			"HandlersQueueTakesNoPublishes": s.handlersQueueTakesNoPublishes, "DeletesInPages": s.deletesInPages,
+			"RequestIgnoresTheNodesClocks": s.requestIgnoresTheNodesClocks,
 			"RosterEntryOfAWriterThatDied": s.rosterEntryOfAWriterThatDied,
 			"RosterOfTwentyNodes":          s.rosterOfTwentyNodes, "RosterRenewsItsRecords": s.rosterRenewsItsRecords, "FixedWindowOnOlderServers": s.fixedWindowOnOlderServers,
 		} {

@@ -24,7 +24,9 @@ func (d *driver) Send(ctx context.Context, m broker.Outgoing) error {
 	}
 	if m.TTL > 0 && m.TTL < maxDelay {
 		p.Expiration = strconv.FormatInt((m.TTL + time.Millisecond).Milliseconds(), 10)
-		p.Headers[sentHeader] = time.Now().UnixMilli()
+		if now, isKnown := d.clock.Now(); isKnown {
+			p.Headers[sentHeader] = now.UnixMilli()
+		}
 	}
 	if m.To.Name != "" {
 		return d.publish(ctx, direct, queueOf(m.To), p, broker.ErrNotFound)

@@ -10,6 +10,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
@@ -20,6 +21,7 @@ var errCancelled = errors.New("the server cancelled the consumer; its queue may 
 // session is a channel, with one consumer at a time. Its tokens are delivery tags.
 type session struct {
 	link       *link
+	clock      *clock.Clock
 	queue, tag string
 	ordered    bool
 	fixed      bool // it has the fixedWindow
@@ -59,7 +61,7 @@ func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumpti
 	if err != nil {
 		return nil, err
 	}
-	s := &session{link: d.consuming, queue: queueOf(q), tag: nameOf(c.Node), ordered: q.Ordered, prefetch: c.Prefetch}
+	s := &session{link: d.consuming, clock: &d.clock, queue: queueOf(q), tag: nameOf(c.Node), ordered: q.Ordered, prefetch: c.Prefetch}
 	s.arrived, s.wanted = make(chan struct{}, 1), make(chan struct{}, 1)
 	s.live, s.end = context.WithCancelCause(context.Background())
 	var cancelled chan string

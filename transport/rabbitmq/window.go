@@ -116,7 +116,7 @@ func (s *session) arrive(m *amqp.Delivery) arrival {
 	defer s.credit.Unlock()
 	s.consumer.unacked++
 	s.lastTag = m.DeliveryTag
-	return arrival{deliveryOf(m), time.Now()}
+	return arrival{deliveryOf(m, s.clock), time.Now()}
 }
 
 func (s *session) offer(list []arrival) {

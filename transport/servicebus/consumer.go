@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 	"github.com/mailroom/mailroom/transport/internal/locks"
 )
 
@@ -40,6 +41,7 @@ func each[T any](items []T, call func(T) error) []error {
 type consumer struct {
 	newReceiver func() (receiver, error)
 	terms       locks.Terms
+	clock       *clock.Clock
 	lose        func(func(any) bool)
 
 	mu      sync.Mutex
@@ -64,9 +66,9 @@ func stillLocked(tokens []any) (held []*locked) {
 	return held
 }
 
-func newConsumer(newReceiver func() (receiver, error), terms locks.Terms, c broker.Consumption) (*consumer, error) {
+func newConsumer(newReceiver func() (receiver, error), terms locks.Terms, service *clock.Clock, c broker.Consumption) (*consumer, error) {
 	r, err := newReceiver()
-	return &consumer{newReceiver: newReceiver, terms: terms, lose: c.Lose, current: r}, err
+	return &consumer{newReceiver: newReceiver, terms: terms, clock: service, lose: c.Lose, current: r}, err
 }
 
 func (s *consumer) receiver() receiver {
@@ -122,7 +124,7 @@ func (s *consumer) Receive(ctx context.Context, limit int) ([]broker.Delivery, e
 	for i, m := range messages {
 		l := &locked{from: s, message: m}
 		l.Begin()
-		deliveries[i] = deliveryOf(m, l)
+		deliveries[i] = deliveryOf(m, l, s.clock)
 	}
 	return deliveries, nil
 }

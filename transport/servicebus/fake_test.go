@@ -259,6 +259,15 @@ func (p *process) GetNamespaceProperties(ctx context.Context, _ *admin.GetNamesp
 	return manage(ctx, p, func() (r admin.GetNamespacePropertiesResponse, _ error) { r.SKU = p.tier; return r, nil })
 }
 
+func (p *process) serviceTime(context.Context) (time.Time, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.down || p.cut {
+		return time.Time{}, status(http.StatusServiceUnavailable)
+	}
+	return p.now().Truncate(time.Second), nil
+}
+
 func (p *process) GetTopic(ctx context.Context, name string, _ *admin.GetTopicOptions) (*admin.GetTopicResponse, error) {
 	return manage(ctx, p, func() (r *admin.GetTopicResponse, _ error) {
 		if t := p.topics[strings.ToLower(name)]; t != nil {

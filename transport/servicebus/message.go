@@ -11,6 +11,7 @@ import (
 
 	"github.com/mailroom/mailroom/internal/names"
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 )
 
 func isReserved(name string) bool {
@@ -33,7 +34,7 @@ func messageOf(r broker.Record) *azservicebus.Message {
 const maxTTL = 49 * 24 * time.Hour
 
 // outgoing gives every message a session, since any subscription of its topic may need one.
-func outgoing(out broker.Outgoing) *azservicebus.Message {
+func outgoing(out broker.Outgoing, now time.Time) *azservicebus.Message {
 	m := messageOf(out.Record)
 	if m.SessionID = m.MessageID; out.Key != "" {
 		m.SessionID = new(names.Rule{Extra: "._:/@", Max: 128}.Join(out.Key))
@@ -41,7 +42,7 @@ func outgoing(out broker.Outgoing) *azservicebus.Message {
 		m.TimeToLive = new(max(out.TTL, time.Second))
 	}
 	if out.Delay > 0 {
-		m.ScheduledEnqueueTime = new(time.Now().Add(out.Delay).Add(time.Millisecond)) // AMQP rounds it down
+		m.ScheduledEnqueueTime = new(now.Add(out.Delay).Add(time.Millisecond)) // AMQP rounds it down
 	}
 	return m
 }
@@ -76,13 +77,14 @@ func recordOf(m *azservicebus.ReceivedMessage) broker.Record {
 	return r
 }
 
-func deliveryOf(m *azservicebus.ReceivedMessage, token any) broker.Delivery {
+func deliveryOf(m *azservicebus.ReceivedMessage, token any, service *clock.Clock) broker.Delivery {
 	d := broker.Delivery{Record: recordOf(m), Token: token, ID: m.MessageID, Count: int(m.DeliveryCount)}
 	if session := valueOf(m.SessionID); session != m.MessageID {
 		d.Key = session
 	}
 	if m.EnqueuedTime != nil {
-		d.Age = time.Since(*m.EnqueuedTime)
+		now, _ := service.Now()
+		d.Age = now.Sub(*m.EnqueuedTime)
 	}
 	return d
 }

@@ -75,6 +75,17 @@ func TestOpenRefusals(t *testing.T) {
 	}
 }
 
+func TestServiceTimeNeedsNoRight(t *testing.T) {
+	date := time.Date(2031, 2, 3, 4, 5, 6, 0, time.UTC)
+	for _, config := range serve(t, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Date", date.Format(http.TimeFormat))
+		w.WriteHeader(http.StatusUnauthorized)
+	}) {
+		got := check.Must(check.Must(config.manager()).serviceTime(t.Context()))
+		check.True(t, got.Equal(date), "got %v", got)
+	}
+}
+
 func TestOpenWithNoWayToTheMessages(t *testing.T) {
 	for _, config := range serve(t, func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path != "/$namespaceinfo" {

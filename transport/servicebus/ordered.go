@@ -11,6 +11,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 	"github.com/mailroom/mailroom/transport/internal/locks"
 )
 
@@ -30,6 +31,7 @@ type ordered struct {
 	client client
 	entity entity
 	terms  locks.Terms
+	clock  *clock.Clock
 	probe  sessionReceiver // of a session with no messages, since the SDK cannot peek without one; only check uses it
 
 	ctx      context.Context
@@ -54,9 +56,9 @@ type inLane struct {
 
 func inLaneOf(token any) *inLane { return token.(*inLane) } //nolint:forcetypeassert // see Receive
 
-func startOrdered(ctx context.Context, conn client, e entity, terms locks.Terms, c broker.Consumption) (*ordered, error) {
+func startOrdered(ctx context.Context, conn client, e entity, terms locks.Terms, service *clock.Clock, c broker.Consumption) (*ordered, error) {
 	s := &ordered{
-		Consumption: c, client: conn, entity: e, terms: terms, lanes: map[*lane]struct{}{},
+		Consumption: c, client: conn, entity: e, terms: terms, clock: service, lanes: map[*lane]struct{}{},
 		slots:  make(chan struct{}, min(max(c.MaxHeld, c.Prefetch)+acceptors, maxLanes)),
 		places: make(chan struct{}, min(c.Prefetch+acceptors, maxBusyLanes)),
 		wanted: make(chan struct{}), ready: make(chan *inLane), failures: make(chan error),
@@ -129,7 +131,7 @@ func (s *ordered) Receive(ctx context.Context, _ int) ([]broker.Delivery, error)
 		case s.wanted <- struct{}{}:
 		case next := <-s.ready:
 			if !next.lane.hasEnded() { // Lose may have been called for it before this call
-				return []broker.Delivery{deliveryOf(next.message, next)}, nil
+				return []broker.Delivery{deliveryOf(next.message, next, s.clock)}, nil
 			}
 		case err := <-s.failures:
 			return nil, passing(err)

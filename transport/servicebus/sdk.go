@@ -2,6 +2,7 @@ package servicebus
 
 import (
 	"context"
+	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus"
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus/admin"
@@ -10,6 +11,7 @@ import (
 // These are the parts of the SDK that the driver uses, with the SDK's own signatures.
 
 type manager interface {
+	serviceTime(context.Context) (time.Time, error) // the driver's own: see sdkManager
 	GetNamespaceProperties(context.Context, *admin.GetNamespacePropertiesOptions) (admin.GetNamespacePropertiesResponse, error)
 	GetTopic(context.Context, string, *admin.GetTopicOptions) (*admin.GetTopicResponse, error)
 	CreateTopic(context.Context, string, *admin.CreateTopicOptions) (admin.CreateTopicResponse, error)

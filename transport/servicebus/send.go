@@ -18,7 +18,7 @@ func (d *driver) Send(ctx context.Context, m broker.Outgoing) error {
 		if err := d.checkSubscription(ctx, l, m.To); err != nil {
 			return err
 		}
-		return l.SendMessage(ctx, outgoing(m), nil)
+		return l.SendMessage(ctx, outgoing(m, d.sendingTime()), nil)
 	})
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 )
 
 // Config says how to reach a namespace. Give a ConnectionString, or a Namespace and a Credential.
@@ -52,13 +53,14 @@ func (c *Config) manager() (manager, error) {
 		if err != nil {
 			return nil, sentinel.Invalidf("servicebus: the ConnectionString is malformed; give Endpoint=sb://HOST/;SharedAccessKeyName=NAME;SharedAccessKey=KEY")
 		}
-		return m, nil
+		return sdkManager{m}, nil
 	case c.ConnectionString != "" || c.Namespace == "" || c.Credential == nil:
 		return nil, sentinel.Invalidf("servicebus: give a ConnectionString, or else a Namespace and a Credential")
 	case !validHost.MatchString(c.Namespace):
 		return nil, sentinel.Invalidf("servicebus: give a host as the Namespace, such as shop.servicebus.windows.net")
 	}
-	return admin.NewClient(c.Namespace, c.Credential, &c.Admin)
+	m, err := admin.NewClient(c.Namespace, c.Credential, &c.Admin)
+	return sdkManager{m}, err
 }
 
 func (c *Config) client() (client, error) {
@@ -83,6 +85,7 @@ type driver struct {
 	outlets   outlets
 	index     letterIndex
 	roster    rosterCopy
+	clock     clock.Clock
 }
 
 func open(ctx context.Context, m manager, newClient func() (client, error), opts ...broker.Option) (*broker.Broker, error) {
@@ -107,6 +110,7 @@ func open(ctx context.Context, m manager, newClient func() (client, error), opts
 		return nil, errors.Join(fmt.Errorf("servicebus: %w; making topics needs the Manage right, which ManualTopology does without", classify(refusal)), b.Close())
 	}
 	d.lock = min(b.AckDeadline(), maxLock)
+	d.followClock(ctx, b)
 	return b, nil
 }
 

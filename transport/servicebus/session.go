@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/clock"
 	"github.com/mailroom/mailroom/transport/internal/locks"
 	"github.com/mailroom/mailroom/transport/internal/wait"
 )
@@ -26,6 +27,7 @@ type source interface {
 // it has expired or had its deliveries. Such a stray is delivered like any other message.
 type session struct {
 	client client
+	clock  *clock.Clock
 	terms  locks.Terms
 	main   source
 	strays *consumer
@@ -50,7 +52,7 @@ func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumpti
 	if err != nil {
 		return nil, err
 	}
-	s := &session{client: conn, terms: terms, fetched: make(chan broker.Delivery)}
+	s := &session{client: conn, clock: &d.clock, terms: terms, fetched: make(chan broker.Delivery)}
 	if err := s.open(ctx, q, c); err != nil {
 		_ = shut(conn) // it holds no message
 		return nil, classify(err)
@@ -82,14 +84,14 @@ func (d *driver) learn(ctx context.Context, q broker.Queue) (terms locks.Terms, 
 
 func (s *session) open(ctx context.Context, q broker.Queue, c broker.Consumption) (err error) {
 	e := entityOf(q)
-	s.strays, err = newConsumer(func() (receiver, error) { return s.client.deadLetterReceiver(e) }, s.terms, c)
+	s.strays, err = newConsumer(func() (receiver, error) { return s.client.deadLetterReceiver(e) }, s.terms, s.clock, c)
 	if err != nil {
 		return err
 	} else if q.Ordered {
-		s.main, err = startOrdered(ctx, s.client, e, s.terms, c)
+		s.main, err = startOrdered(ctx, s.client, e, s.terms, s.clock, c)
 		return err
 	}
-	plain, err := newConsumer(func() (receiver, error) { return s.client.receiver(e) }, s.terms, c)
+	plain, err := newConsumer(func() (receiver, error) { return s.client.receiver(e) }, s.terms, s.clock, c)
 	if err != nil {
 		return err
 	}
