@@ -1,6 +1,8 @@
 package sqs
 
 import (
+	"context"
+
 	"github.com/aws/aws-sdk-go-v2/aws"
 
 	"github.com/mailroom/mailroom/transport/broker"
@@ -11,6 +13,7 @@ const MaxSize = maxSize
 func NewDriver(config aws.Config) broker.Driver {
 	d := newDriver(config)
 	d.roster = "mailroom" + rosterSuffix
+	d.letters, d.reportDropped = "mailroom.dead", func(context.Context, broker.Queue, string) error { return nil }
 	return d
 }
 

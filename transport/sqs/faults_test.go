@@ -41,6 +41,7 @@ type route struct {
 	wire    servertest.Wire
 	next    http.Client
 	ahead   time.Duration
+	ageOf   func(body string, attributes string) time.Duration // if set, how much older a message is made
 	refuse  atomic.Pointer[func(action, body string) bool]
 	refused atomic.Int64
 	calls   check.Log[string]
@@ -61,6 +62,9 @@ func (p *route) Do(r *http.Request) (*http.Response, error) {
 	response, err := p.next.Do(r)
 	if err == nil {
 		response.Header.Set("Date", time.Now().Add(p.ahead).UTC().Format(http.TimeFormat))
+	}
+	if err == nil && action == "ReceiveMessage" {
+		err = p.age(response)
 	}
 	return response, err
 }

@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"strconv"
 	"sync/atomic"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
@@ -26,7 +24,9 @@ const (
 type session struct {
 	broker.Consumption
 	queue
-	ordered bool
+	driver    *driver
+	of        broker.Queue
+	lossNoted time.Time // only Receive uses it
 }
 
 // token is one delivery of a message.
@@ -35,11 +35,15 @@ type token struct {
 	handle *string
 	lot    *lot
 	acking atomic.Bool
+	aging  *aging // nil for most
 }
 
 // lot is the messages that are lost together: those of one group that came in one
 // poll, since none may run if an earlier one has gone back.
-type lot struct{ lost atomic.Bool }
+type lot struct {
+	lost  atomic.Bool
+	moved atomic.Pointer[time.Time] // when it came, or one of it was last acknowledged
+}
 
 func tokenOf(t any) *token { return t.(*token) } //nolint:forcetypeassert // see Receive
 
@@ -54,7 +58,7 @@ func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumpti
 	if err := d.checkForConsumer(ctx, q, url); err != nil {
 		return nil, err
 	}
-	return &session{Consumption: c, queue: queue{d.sqs, url}, ordered: q.Ordered}, nil
+	return &session{Consumption: c, queue: queue{d.sqs, url}, driver: d, of: q}, nil
 }
 
 // passing marks any failure but the loss of the queue. No connection holds a message
@@ -71,6 +75,7 @@ func (s *session) Receive(ctx context.Context, limit int) ([]broker.Delivery, er
 	lasting, cancel := linger(ctx, wait+time.Second)
 	defer cancel()
 	messages, now, err := s.receive(lasting, limit, wait, s.Deadline)
+	arrived := time.Now()
 	var deliveries []broker.Delivery
 	var copies []types.SendMessageBatchRequestEntry
 	var originals []*string
@@ -78,22 +83,31 @@ func (s *session) Receive(ctx context.Context, limit int) ([]broker.Delivery, er
 	for i := range messages {
 		m := &messages[i]
 		unwrap(m)
-		d := broker.Delivery{ID: aws.ToString(m.MessageId), Age: ageOf(m, now)}
-		d.Count, _ = strconv.Atoi(m.Attributes["ApproximateReceiveCount"])
+		d, age := deliveryOf(m, now), ageOf(m, now)
 		// One that falls due as the consumer stops has not been delivered either.
-		if _, delay := cutDelay(m); delay > 0 && !s.ordered && (delay > d.Age || ctx.Err() != nil && d.Count <= 1) {
+		if _, delay := cutDelay(m); delay > 0 && !s.of.Ordered && (delay > d.Age || ctx.Err() != nil && d.Count <= 1) {
 			copies, originals = append(copies, delayed(m, delay-d.Age)), append(originals, m.ReceiptHandle)
 			continue
 		}
 		t := &token{handle: m.ReceiptHandle, lot: new(lot)}
 		t.Begin()
-		if s.ordered {
+		t.lot.moved.Store(&arrived)
+		if s.of.Ordered {
 			d.Key = m.Attributes["MessageGroupId"]
 			lots[d.Key] = cmp.Or(lots[d.Key], t.lot)
 			t.lot = lots[d.Key]
 		}
-		d.Record, d.Token = decode(m), t
+		if age > copyAfter {
+			t.aging = &aging{message: m, expires: arrived.Add(lifetime - age)}
+		}
+		d.Token = t
 		deliveries = append(deliveries, d)
+	}
+	err = cmp.Or(err, s.noteLoss(lasting, messages, now))
+	if !s.of.Ordered {
+		var failure error
+		deliveries, failure = s.replaceOld(lasting, deliveries)
+		err = cmp.Or(err, failure)
 	}
 	return deliveries, passing(cmp.Or(err, s.postpone(lasting, copies, originals)))
 }
@@ -138,8 +152,10 @@ func handlesOf(tokens []*token) []*string {
 // Ack passes over a message that SQS refuses to delete, which comes again.
 func (s *session) Ack(ctx context.Context, tokens []any) error {
 	held := stillHeld(tokens)
+	now := time.Now()
 	for _, t := range held {
 		t.acking.Store(true)
+		t.lot.moved.Store(&now)
 	}
 	outcomes := s.delete(ctx, handlesOf(held))
 	for i, err := range outcomes {
@@ -153,7 +169,8 @@ func (s *session) Ack(ctx context.Context, tokens []any) error {
 // Keep makes no call if there is nothing to keep, since Receive is then watching the queue.
 func (s *session) Keep(ctx context.Context, tokens []any) error {
 	terms := locks.Terms{Length: s.Deadline, Rest: s.Deadline / 5}
-	return passing(locks.Renew(ctx, terms, stillHeld(tokens), s.renew, s.lose))
+	err := locks.Renew(ctx, terms, stillHeld(tokens), s.renew, s.lose)
+	return passing(cmp.Or(err, s.buryStuck(ctx, stillHeld(tokens))))
 }
 
 func (s *session) renew(ctx context.Context, due []*token) []error {
@@ -163,6 +180,8 @@ func (s *session) renew(ctx context.Context, due []*token) []error {
 		case !errors.Is(err, errRefused):
 		case due[i].acking.Load(): // its deletion has overtaken the renewal
 			due[i].End()
+		case due[i].hasExpired(): // no other consumer can get it, and this one has its only bytes
+			outcomes[i] = nil
 		default:
 			outcomes[i] = locks.ErrLost
 		}

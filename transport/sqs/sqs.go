@@ -46,8 +46,8 @@ func Open(ctx context.Context, config aws.Config, opts ...broker.Option) (*broke
 	if err != nil {
 		return nil, err
 	}
-	d.roster, d.manual = b.Prefix()+rosterSuffix, b.ManualTopology()
-	b.Upkeep("renewing the dead letters", renewInterval, func(ctx context.Context) error { return d.renewLetters(ctx, b.Prefix()+".dead") })
+	d.roster, d.letters, d.manual, d.reportDropped = b.Prefix()+rosterSuffix, b.Prefix()+".dead", b.ManualTopology(), b.ReportDropped
+	b.Upkeep("renewing the dead letters", renewInterval, func(ctx context.Context) error { return d.renewLetters(ctx, d.letters) })
 	if !d.manual {
 		b.Upkeep("removing the queues of nodes that have died", sweepInterval, d.sweep)
 	}
@@ -60,8 +60,11 @@ type driver struct {
 	pool    *http.Transport        // unless the user gave a client
 	account atomic.Pointer[string] // how the ARN of each topic begins
 	roster  string                 // the name of its box
+	letters string                 // likewise
 	manual  bool
 	listed  atomic.Int64 // how many dead letters the last listing found
+
+	reportDropped func(ctx context.Context, q broker.Queue, what string) error
 
 	mu     sync.Mutex
 	urls   map[broker.Queue]string

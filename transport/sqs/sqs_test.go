@@ -76,6 +76,8 @@ func (s *server) queueCases() map[string]func(*testing.T) {
 		"Bodies": s.bodies, "SameMessageTwice": s.sameMessageTwice, "LongDelay": s.longDelay, "CancelledPoll": s.cancelledPoll,
 		"PassingFailures": s.passingFailures, "LockRunsOut": s.lockRunsOut,
 		"TwoReadersOfLetters": s.twoReaders, "LettersAreRenewed": s.lettersAreRenewed,
+		"OldMessageIsCopied": s.oldMessageIsCopied, "StuckKeyIsBuried": s.stuckKeyIsBuried, "OldBacklogIsReported": s.oldBacklogIsReported,
+		"StuckKeyOfEveryNodeIsBuried": s.stuckKeyOfEveryNodeIsBuried,
 	}
 }
 
