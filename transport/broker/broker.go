@@ -91,6 +91,7 @@ type Broker struct {
 
 	roster      *roster.Roster
 	rosterFails atomic.Bool
+	sideNews    chan struct{} // the roster has been refreshed
 	hasListened atomic.Bool
 
 	turn  sync.Mutex // one change of types or listeners at a time
@@ -131,7 +132,7 @@ func New(driver Driver, profile Profile, opts ...Option) (*Broker, error) {
 	b.ctx, b.stop = context.WithCancel(b.last)
 	b.drain, b.beginDrain = context.WithCancel(b.ctx)
 	b.profile.RosterLease = cmp.Or(profile.RosterLease, time.Second)
-	b.roster = b.newRoster()
+	b.roster, b.sideNews = b.newRoster(), make(chan struct{}, 1)
 	return b, nil
 }
 
@@ -178,6 +179,7 @@ func (b *Broker) Start(host transport.Host) error {
 		return b.invalidf("it has a system already; open the broker again for another")
 	}
 	b.tasks.Go(func() { b.roster.Run(b.drain, b.needsNoRoster) })
+	b.tasks.Go(b.watchSides)
 	return nil
 }
 
@@ -190,12 +192,17 @@ func (b *Broker) Health() error {
 	var waits []error
 	for _, f := range b.running() {
 		if err := f.trouble.Load(); err != nil {
-			return fmt.Errorf("%w: not consuming %s: %w", ErrUnavailable, f.queue, *err)
+			return fmt.Errorf("%w: not consuming %s: %w", ErrUnavailable, f.source, *err)
 		}
 		if err := f.waits.Load(); err != nil && !errors.Is(*err, sentinel.ErrWaiting) {
 			return *err
 		} else if err != nil {
 			waits = append(waits, *err)
+		}
+	}
+	for _, l := range b.listening() {
+		if err := l.sideTrouble.Load(); err != nil {
+			return *err
 		}
 	}
 	if err := b.recentDrop(); err != nil {

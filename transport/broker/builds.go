@@ -55,6 +55,7 @@ func (b *Broker) rosterRefreshed(err error) {
 		b.log(slog.LevelWarn, "the roster could not be brought up to date; trying again", "error", err)
 	}
 	b.tellFeeds()
+	wait.Poke(b.sideNews)
 }
 
 // lacksRoster reports whether an error says only that the user has not made the roster.
@@ -114,7 +115,7 @@ func validText(name string) string { return strings.ToValidUTF8(name, "\uFFFD") 
 
 func claimOf(actor, typ string) roster.Claim { return roster.Claim{Actor: actor, Type: validText(typ)} }
 
-func (f *feed) rosterQueue() roster.Queue { return rosterQueueOf(f.queue) }
+func (f *feed) rosterQueue() roster.Queue { return rosterQueueOf(f.source) }
 
 func rosterQueueOf(q Queue) roster.Queue {
 	return roster.Queue{Topic: validText(q.Topic), Name: q.Name}
@@ -144,7 +145,11 @@ func (b *Broker) roles() map[roster.Queue]roster.Role {
 	inbox := roster.Role{Evictable: true}
 	for _, l := range listeners {
 		inbox.Takes = append(inbox.Takes, b.claims(l.inboxActor(), *l.types.Load())...)
-		for q := range l.queuesAmong(listeners) {
+		queues := l.queuesAmong(listeners)
+		for q, s := range l.sidesOf(queues) {
+			roles[rosterQueueOf(q)] = roster.Role{Takes: l.claimsIn(s)}
+		}
+		for q := range queues {
 			role := roster.Role{Knows: b.claims("", c.onTopic(q.Topic)), Evictable: q.Temporary}
 			if l.endpoint.Kind == transport.Subscription {
 				role.Takes = b.claims("", l.typesOn(q.Topic))
@@ -225,8 +230,12 @@ func (b *Broker) unserved() (waits []error) {
 				if !isRun(q.Name) {
 					cure += ", or DeleteSubscription if the whole subscription is gone for good"
 				}
-				waits = append(waits, fmt.Errorf("%w: no running node takes type %q for subscription %q; start one, or call %s",
-					sentinel.ErrWaiting, claim.Type, q.Name, cure))
+				where := ""
+				if b.isSide(q.Topic) {
+					where = fmt.Sprintf(", which has a side queue on topic %q", q.Topic)
+				}
+				waits = append(waits, fmt.Errorf("%w: no running node takes type %q for subscription %q%s; start one, or call %s",
+					sentinel.ErrWaiting, claim.Type, q.Name, where, cure))
 				break
 			}
 		}

@@ -23,7 +23,7 @@ func (l *listener) deliver(ctx context.Context, h *hold, handles string) error {
 		return l.giveFromQueue(ctx, h, &e)
 	}
 	kept := e // only these need outlive the call
-	return s.offer(ctx, waiter{h, line, claimOf("", e.Type), func(ctx context.Context, isBehind bool) error {
+	return s.offer(ctx, waiter{hold: h, lane: line, claim: claimOf("", e.Type), try: func(ctx context.Context, isBehind bool) error {
 		return l.sort(ctx, h, kept, handles, isBehind)
 	}})
 }

@@ -12,7 +12,8 @@ import (
 // feed consumes one queue, through one session after another, until it is withdrawn.
 type feed struct {
 	broker   *Broker
-	queue    Queue
+	queue    Queue // that its messages were sent to
+	source   Queue // that it consumes: the same, or a side queue of it
 	fetching fetching
 	deliver  func(context.Context, *hold) error // an error gives the message back
 	since    time.Time
@@ -36,9 +37,9 @@ type fetching struct {
 }
 
 // startFeed returns once the queue exists, and is being consumed.
-func (b *Broker) startFeed(ctx context.Context, q Queue, how fetching, deliver func(context.Context, *hold) error) (*feed, error) {
+func (b *Broker) startFeed(ctx context.Context, q, source Queue, how fetching, deliver func(context.Context, *hold) error) (*feed, error) {
 	f := &feed{
-		broker: b, queue: q, fetching: how, deliver: deliver, since: time.Now(),
+		broker: b, queue: q, source: source, fetching: how, deliver: deliver, since: time.Now(),
 		news: make(chan struct{}, 1), quiet: make(chan struct{}), done: make(chan struct{}),
 	}
 	f.hush = sync.OnceFunc(func() { close(f.quiet) })
@@ -47,7 +48,7 @@ func (b *Broker) startFeed(ctx context.Context, q Queue, how fetching, deliver f
 	s, err := f.open(ctx)
 	if err != nil {
 		f.end()
-		return nil, b.explain("consuming", q, err)
+		return nil, b.explain("consuming", source, err)
 	}
 	b.mu.Lock()
 	closed := b.ctx.Err() != nil
@@ -72,12 +73,12 @@ func (f *feed) open(ctx context.Context) (s *session, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
 	if !b.manual {
-		if err := b.driver.Declare(ctx, f.queue); err != nil {
+		if err := b.driver.Declare(ctx, f.source); err != nil {
 			return nil, err
 		}
 	}
 	s = newSession(f)
-	s.consumer, err = b.driver.Consume(ctx, f.queue, Consumption{Node: b.host.Load().Node, Prefetch: s.room.prefetch, MaxHeld: s.room.limit(), Deadline: b.deadline, Lose: s.lose})
+	s.consumer, err = b.driver.Consume(ctx, f.source, Consumption{Node: b.host.Load().Node, Prefetch: s.room.prefetch, MaxHeld: s.room.limit(), Deadline: b.deadline, Lose: s.lose})
 	if err != nil {
 		s.fail(err)
 		return nil, err
@@ -126,7 +127,7 @@ func (f *feed) run(s *session) {
 }
 
 func (f *feed) log(level slog.Level, msg string, args ...any) {
-	f.broker.log(level, msg, append([]any{"topic", f.queue.Topic, "queue", f.queue.Name}, args...)...)
+	f.broker.log(level, msg, append([]any{"topic", f.source.Topic, "queue", f.source.Name}, args...)...)
 }
 
 // closeLimit bounds the giving back of messages, and the removal of a queue.

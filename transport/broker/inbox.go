@@ -21,7 +21,7 @@ func (b *Broker) openInbox(ctx context.Context) (err error) {
 	if b.inbox != nil || !host.Named {
 		return nil
 	}
-	b.inbox, err = b.startFeed(ctx, b.inboxOf(host.Node), fetching{prefetch: spare}, b.deliverFromInbox)
+	b.inbox, err = b.startFeed(ctx, b.inboxOf(host.Node), b.inboxOf(host.Node), fetching{prefetch: spare}, b.deliverFromInbox)
 	if b.manual && errors.Is(err, ErrNotFound) {
 		return nil // its users have no need of To
 	}
@@ -64,7 +64,7 @@ func (b *Broker) deliverFromInbox(ctx context.Context, h *hold) error {
 			}
 			return b.turnAway(ctx, h, &e)
 		}
-		if err := h.session.offer(ctx, waiter{h, lane{actor, e.Key}, claimOf(actor, e.Type), try}); err != nil {
+		if err := h.session.offer(ctx, waiter{hold: h, lane: lane{actor, e.Key}, claim: claimOf(actor, e.Type), try: try}); err != nil {
 			return err
 		}
 	}

@@ -29,6 +29,9 @@ type listener struct {
 
 	found     sync.Map // its former queues that exist
 	endSearch func()   // for the others; guarded by the broker's turn
+
+	sides       sync.Map              // each side queue that it has read of, to its side; they outlast a loss of the roster
+	sideTrouble atomic.Pointer[error] // why it does not consume one
 }
 
 // Listen implements transport.Transport. A subscription's queue collects messages
@@ -144,6 +147,9 @@ func (l *listener) queuesAmong(others []*listener) map[Queue]string {
 func (l *listener) reconcile(ctx context.Context) error {
 	b, e, wanted := l.broker, &l.endpoint, l.queues()
 	for q, f := range l.feeds {
+		if f.isSide() {
+			continue
+		}
 		if ordered := (Queue{Topic: q.Topic, Name: q.Name, Ordered: true, Temporary: q.Temporary}); !q.Ordered {
 			if _, changes := wanted[ordered]; changes {
 				return b.invalidf("%s is in use with no order; Register the types that have a Key before %q subscribes", q, e.Name)
@@ -153,26 +159,34 @@ func (l *listener) reconcile(ctx context.Context) error {
 			f.stop()
 		}
 	}
+	for q, typ := range wanted {
+		if err := l.consume(ctx, q, q, typ); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// consume starts a feed of source, which is q or a side queue of it, unless one runs. It is called in the broker's turn.
+func (l *listener) consume(ctx context.Context, q, source Queue, handles string) error {
+	if f := l.feeds[source]; f != nil && f.intake.Err() == nil {
+		return nil
+	}
+	e := &l.endpoint
 	prefetch := cmp.Or(e.Prefetch, min(e.AtOnce+spare, 65535))
 	if e.Delayed && e.Prefetch == 0 { // they wait in the mailbox
 		prefetch = min(prefetch+4*spare, 65535)
 	}
-	for q, typ := range wanted {
-		if f := l.feeds[q]; f != nil && f.intake.Err() == nil {
-			continue
+	f, err := l.broker.startFeed(ctx, q, source, fetching{prefetch, e.Prefetch != 0}, func(ctx context.Context, h *hold) error {
+		if l.isCopy(h, handles) {
+			return nil
 		}
-		f, err := b.startFeed(ctx, q, fetching{prefetch, e.Prefetch != 0}, func(ctx context.Context, h *hold) error {
-			if l.isCopy(h, typ) {
-				return nil
-			}
-			return l.deliver(ctx, h, typ)
-		})
-		if err != nil {
-			return err
-		}
-		l.feeds[q] = f
+		return l.deliver(ctx, h, handles)
+	})
+	if err == nil {
+		l.feeds[source] = f
 	}
-	return nil
+	return err
 }
 
 // Owns is always true: a node learns that its keys have been elsewhere as it gets them back.

@@ -22,6 +22,9 @@ const (
 	partHeader = "mailroom-part"
 	partFormat = "%s %d of %d at %d" // the letter's serial, the part's number from 1, their count, and the Unix time
 
+	// otherHeaders is room for the headers that go with a letter or a moved message.
+	otherHeaders = 1 << 10
+
 	minPartSize = 1 << 10
 	maxParts    = 1 << 12
 	// maxSplit limits how many letters' parts are remembered.
@@ -30,7 +33,6 @@ const (
 
 // putLetter stores a letter whole if the broker takes it, and otherwise in parts.
 func (b *Broker) putLetter(ctx context.Context, r Record) error {
-	const otherHeaders = 1 << 10
 	err, header := sentinel.ErrTooLarge, len(r.Headers[letterHeader])
 	if header <= maxLetterHeader && header+otherHeaders+len(r.Body) <= b.profile.MaxSize {
 		err = b.putRecord(ctx, r)

@@ -13,7 +13,7 @@ func (l *listener) give(ctx context.Context, h *hold, e *envelope, crashes int) 
 	m, r := &h.session.giving, &receipt{hold: h, typ: e.Type}
 	*m = e.Message
 	defer func() { *m = transport.Message{} }()
-	m.Durable, m.Redelivered, m.Crashes, m.Waited = true, h.Count > 1, crashes, h.waited()
+	m.Durable, m.Redelivered, m.Crashes, m.Waited = true, h.Count > 1 || h.cameBefore, crashes, h.waited()
 	if e.replyTo != "" && (l.endpoint.Kind == transport.Handler || e.only != "") {
 		r.asker = e.asker()
 	}

@@ -74,7 +74,7 @@ func (b *Broker) listenForReplies(ctx context.Context) error {
 	if r.isListening() {
 		return nil
 	}
-	_, err := b.startFeed(ctx, b.replyQueue(), fetching{prefetch: replyPrefetch}, func(_ context.Context, h *hold) error {
+	_, err := b.startFeed(ctx, b.replyQueue(), b.replyQueue(), fetching{prefetch: replyPrefetch}, func(_ context.Context, h *hold) error {
 		e := b.unpack(&h.Delivery)
 		if answer := r.take(e.correlation); answer != nil { // or it is late, or a repeat
 			answer <- e.result()

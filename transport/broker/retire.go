@@ -50,8 +50,11 @@ func (b *Broker) RetireType(ctx context.Context, subscription, wireName string) 
 	}
 	var unwanted []string // topics from which it now takes nothing
 	for _, q := range queues {
-		if !b.isInbox(q) && len(view.Taken(q)) == 0 {
+		if !b.isInbox(q) && !b.isSide(q.Topic) && len(view.Taken(q)) == 0 {
 			unwanted = append(unwanted, q.Topic)
+			for side := range b.recordedSides(view, q) {
+				unwanted = append(unwanted, side.Topic)
+			}
 		}
 	}
 	return b.removeQueues(ctx, subscription, unwanted)
@@ -109,8 +112,9 @@ func (b *Broker) checkStopped(ctx context.Context, view *roster.View, name strin
 func (b *Broker) removeQueues(ctx context.Context, name string, topics []string) error {
 	defer b.topology.forget()
 	for _, topic := range slices.Compact(slices.Sorted(slices.Values(topics))) {
-		for _, ordered := range slices.Compact([]bool{false, b.profile.Features.Order}) {
-			q := Queue{Topic: topic, Name: name, Ordered: ordered}
+		isSide := b.isSide(topic)
+		for _, ordered := range slices.Compact([]bool{false, b.profile.Features.Order && !isSide}) {
+			q := Queue{Topic: topic, Name: name, Ordered: ordered, Sole: isSide}
 			if err := b.driver.Remove(ctx, q); err != nil {
 				return b.explain("removing", q, err)
 			}

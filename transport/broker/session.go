@@ -28,6 +28,7 @@ type session struct {
 	wantsRoom atomic.Bool // some of its messages wait for room in a mailbox
 	moved     atomic.Bool // keys may have been elsewhere since the last delivery
 
+	toMove  chan struct{}                // enough messages wait for some to be moved
 	stuckAt atomic.Pointer[roster.Claim] // set if a handler has paused it for a node that takes this
 
 	turn        sync.Mutex // to put messages in mailboxes, and to use these:
@@ -35,6 +36,7 @@ type session struct {
 	leftFor     []roster.Claim // set if it has paused for a node that takes these
 	lastSuspect time.Time
 	returns     roster.Returns
+	moveErr     error             // of the last try at moving messages to a side queue
 	giving      transport.Message // kept for its memory
 
 	mu       sync.Mutex
@@ -59,6 +61,9 @@ type hold struct {
 	acked   chan struct{} // of a suspect; closed when the hold has gone
 	blame   int           // of a suspect; the session's turn guards it
 
+	cameBefore  bool // to its main queue's consumers, before it was moved
+	isUnmovable bool // it is too large for a side queue; the session's turn guards it
+
 	place    place
 	endTrial func(settled bool)
 	owed     int // by mailboxes, and by the pump until it has delivered it
@@ -69,7 +74,7 @@ type hold struct {
 
 func newSession(f *feed) *session {
 	s := &session{feed: f, holds: map[*hold]struct{}{}, toAck: make(chan struct{}, 1), changed: make(chan struct{}, 1)}
-	s.waiting = newWaitingList()
+	s.waiting, s.toMove = newWaitingList(), make(chan struct{}, 1)
 	s.room = room{fetching: f.fetching, keys: map[string]*keyShare{}}
 	s.ctx, s.fail = context.WithCancelCause(f.ctx)
 	s.intake, s.pause = context.WithCancel(s.ctx)
@@ -80,7 +85,8 @@ func newSession(f *feed) *session {
 
 // run returns when the session has failed, or its intake has ended and nothing is left to wait for.
 func (s *session) run() error {
-	var tasks sync.WaitGroup
+	var tasks, mover sync.WaitGroup
+	mover.Go(s.keepMoving)
 	tasks.Go(s.acknowledge)
 	tasks.Go(s.keep)
 	tasks.Go(s.review)
@@ -90,6 +96,7 @@ func (s *session) run() error {
 	}
 	unhook()
 	s.pause()
+	mover.Wait()
 	s.releaseWaiting()
 	if s.ctx.Err() == nil {
 		if s.feed.intake.Err() == nil {
@@ -181,6 +188,9 @@ func (s *session) add(deliveries []Delivery) []*hold {
 		}
 		s.serial++
 		h := &hold{Delivery: d, session: s, serial: s.serial, at: now, owed: 1, place: place{size: len(d.Body)}}
+		if s.feed.isSide() {
+			h.restore()
+		}
 		s.room.add(&h.place)
 		if d.Count > suspectAfter {
 			h.acked = make(chan struct{})

@@ -55,10 +55,10 @@ func isReserved(subscription string) bool {
 	return strings.HasPrefix(subscription, handlerPrefix) || strings.HasPrefix(subscription, broadcastPrefix)
 }
 
-// checkTopics refuses those of the inboxes, the replies, the dead letters and the roster.
+// checkTopics refuses those of the inboxes, the replies, the side queues, the dead letters and the roster.
 func (b *Broker) checkTopics(topics ...string) error {
 	for _, topic := range topics {
-		if rest, ok := strings.CutPrefix(topic, b.prefix); ok && (strings.HasPrefix(rest, ".node.") || strings.HasPrefix(rest, ".reply.") || rest == ".dead" || rest == ".roster") {
+		if rest, ok := strings.CutPrefix(topic, b.prefix); ok && (strings.HasPrefix(rest, ".node.") || strings.HasPrefix(rest, ".reply.") || b.isSide(topic) || rest == ".dead" || rest == ".roster") {
 			return b.invalidf("topic %q is kept for the system's own use; choose another, or another Prefix", topic)
 		}
 	}

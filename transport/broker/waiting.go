@@ -12,6 +12,7 @@ import (
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/internal/roster"
+	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // waitingList is a session's messages that this node cannot handle yet, and those behind
@@ -19,13 +20,17 @@ import (
 type waitingList struct {
 	waiters []waiter // in the order of their arrival
 	blocked map[lane]struct{}
-	lacking map[roster.Claim]int // how many wait for each
-	full    map[string]struct{}  // the actors whose mailboxes had no room
-	trouble error                // that kept one from being judged
+	lacking map[roster.Claim]int  // how many wait for each
+	movable map[roster.Claim]load // those of them that can go to a side queue
+	full    map[string]struct{}   // the actors whose mailboxes had no room
+	trouble error                 // that kept one from being judged
 }
 
+// load is an amount of messages.
+type load struct{ count, bytes int }
+
 func newWaitingList() waitingList {
-	return waitingList{blocked: map[lane]struct{}{}, lacking: map[roster.Claim]int{}, full: map[string]struct{}{}}
+	return waitingList{blocked: map[lane]struct{}{}, lacking: map[roster.Claim]int{}, movable: map[roster.Claim]load{}, full: map[string]struct{}{}}
 }
 
 // lane is the messages that must reach one actor in order. Those with no key have no order.
@@ -39,6 +44,8 @@ type waiter struct {
 	// try settles the actor's part, or puts it in the mailbox, or says why it must wait.
 	// It may not use the mailbox if an earlier message of the lane still waits.
 	try func(ctx context.Context, isBehind bool) error
+
+	isLacking bool // at its last try
 }
 
 // The reasons that try can give for a wait, beside transport.ErrWouldWait.
@@ -64,9 +71,13 @@ func (w *waitingList) blocks(l lane) bool {
 
 // offer tries a waiter, and reports whether it joined the list.
 func (w *waitingList) offer(ctx context.Context, one waiter) (waits bool, err error) {
-	switch err = one.try(ctx, w.blocks(one.lane)); {
-	case errors.Is(err, errLacking):
+	err = one.try(ctx, w.blocks(one.lane))
+	switch one.isLacking = errors.Is(err, errLacking); {
+	case one.isLacking:
 		w.lacking[one.claim]++
+		if sum := w.movable[one.claim]; one.canMove() {
+			w.movable[one.claim] = load{sum.count + 1, sum.bytes + len(one.hold.Body)}
+		}
 	case errors.Is(err, transport.ErrWouldWait):
 		w.full[one.lane.actor] = struct{}{}
 	case errors.Is(err, errUnsure):
@@ -159,10 +170,17 @@ func (s *session) reportWaiting() {
 		s.pause()
 		return
 	}
+	if f.hasSides() && w.needsMoving() {
+		wait.Poke(s.toMove)
+	}
 	s.mu.Lock()
 	isFull := s.room.isFull()
 	s.mu.Unlock()
-	f.waits.Store(new(w.explain(f.queue, isFull)))
+	err := w.explain(f.source, isFull)
+	if s.moveErr != nil { // only as text, since the queue is still being consumed
+		err = fmt.Errorf("%w; they cannot be moved aside: %s", err, s.moveErr.Error())
+	}
+	f.waits.Store(&err)
 }
 
 func (w *waitingList) explain(q Queue, isFull bool) error {

@@ -1,0 +1,121 @@
+package broker
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+
+	"github.com/cespare/xxhash/v2"
+
+	"github.com/mailroom/mailroom/internal/guard"
+	"github.com/mailroom/mailroom/transport"
+	"github.com/mailroom/mailroom/transport/internal/roster"
+)
+
+// A side queue has the messages of one type that were moved out of a subscription's queue,
+// since no running node took them. See move.go for how they get there. It has a record of its
+// own in the roster, and lasts as long as its main queue: no driver can say that it is empty,
+// or that no node is about to add to it. Its messages are handled as if they came from the main queue.
+
+const sideInfix = ".waiting." // between the prefix and a hash
+
+// side is what a side queue is for.
+type side struct {
+	main Queue
+	typ  string // as the roster has it
+}
+
+func (b *Broker) sideQueue(main roster.Queue, typ string) Queue {
+	hash := xxhash.Sum64String(fmt.Sprintf("%d:%s%d:%s%s", len(main.Topic), main.Topic, len(main.Name), main.Name, typ))
+	return Queue{Topic: fmt.Sprintf("%s%s%016x", b.prefix, sideInfix, hash), Name: main.Name, Sole: true}
+}
+
+func (b *Broker) isSide(topic string) bool { return strings.HasPrefix(topic, b.prefix+sideInfix) }
+
+func (f *feed) isSide() bool { return f.source != f.queue }
+
+// recordedSides returns the side queues of a queue, each with its type.
+func (b *Broker) recordedSides(view *roster.View, main roster.Queue) map[Queue]string {
+	sides := map[Queue]string{}
+	for _, c := range view.Known(main) {
+		if q := b.sideQueue(main, c.Type); len(view.Known(rosterQueueOf(q))) > 0 {
+			sides[q] = c.Type
+		}
+	}
+	return sides
+}
+
+// sidesOf returns the side queues that the endpoint should consume, given its main ones: those
+// whose type it takes, and those whose type has been retired, which any node can dispose of.
+func (l *listener) sidesOf(mains map[Queue]string) map[Queue]side {
+	if l.endpoint.Kind != transport.Subscription {
+		return nil
+	}
+	b, wanted := l.broker, map[Queue]side{}
+	view := b.roster.Latest()
+	for main := range mains {
+		for q, typ := range b.recordedSides(view, rosterQueueOf(main)) {
+			l.sides.Store(q, side{main, typ})
+		}
+	}
+	for key, value := range l.sides.Range {
+		q, _ := key.(Queue)
+		s, _ := value.(side)
+		if _, consumes := mains[s.main]; consumes && (l.claimsIn(s) != nil || view.IsRetired(rosterQueueOf(s.main), claimOf("", s.typ))) {
+			wanted[q] = s
+		}
+	}
+	return wanted
+}
+
+// claimsIn returns what the endpoint takes from a side queue, or nil.
+func (l *listener) claimsIn(s side) []roster.Claim {
+	claims := l.broker.claims("", *l.types.Load())
+	if i := slices.IndexFunc(claims, claimOf("", s.typ).Matches); i >= 0 {
+		return claims[i : i+1]
+	}
+	return nil
+}
+
+// watchSides starts and withdraws the feeds of side queues, after each refresh of the roster.
+func (b *Broker) watchSides() {
+	for {
+		select {
+		case <-b.sideNews:
+		case <-b.drain.Done():
+			return
+		}
+		for _, l := range b.listening() {
+			if err := guard.Call(func() error { return l.reconcileSides(b.drain) }); err == nil || b.drain.Err() != nil {
+				l.sideTrouble.Store(nil)
+			} else if l.sideTrouble.Swap(&err) == nil {
+				b.log(slog.LevelWarn, "not consuming a side queue; trying again", "error", err)
+			}
+		}
+	}
+}
+
+func (l *listener) reconcileSides(ctx context.Context) (err error) {
+	hasAny := false
+	l.sides.Range(func(_, _ any) bool { hasAny = true; return false }) // the refresh has noted them, for the roles
+	if !hasAny {
+		return nil
+	}
+	b := l.broker
+	b.turn.Lock()
+	defer b.turn.Unlock()
+	wanted := l.sidesOf(l.queues())
+	for q, f := range l.feeds {
+		if _, stays := wanted[q]; f.isSide() && !stays {
+			f.stop()
+		}
+	}
+	for q, s := range wanted {
+		if failure := l.consume(ctx, s.main, q, ""); failure != nil {
+			err = failure
+		}
+	}
+	return err
+}
