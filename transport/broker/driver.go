@@ -169,6 +169,7 @@ type Delivery struct {
 	// Count is how often it has been delivered, this time included. It is 0 or 1
 	// for the first time, and 2 for a repeat that the broker does not count.
 	Count int
-	// Age is how long ago the broker accepted it, where that is known.
+	// Age is how long ago the broker accepted it. It must be 0 if that is not known, and above 0
+	// if it is: a message that seems new may be passed over as the copy of one in another queue.
 	Age time.Duration
 }
