@@ -81,7 +81,7 @@ func sideQueueIsDrained(w *world) {
 	again := r.oldBuild("old2")
 	again.showsWaiting("audit", w.name("scanned"), "side queue")
 	r.scanner("new2")
-	w.gets(&r.scans, upTo(0, scanRun)...)
+	w.await("what was moved", func() bool { return len(distinct(r.scans.All())) == scanRun }) // a stop may cut a move short, and repeat it
 	again.becomesHealthy()
 	again.letters(0)
 }
