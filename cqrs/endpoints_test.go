@@ -26,7 +26,7 @@ import (
 
 func startRedis(t *testing.T) (*goredis.UniversalOptions, func() *broker.Broker) {
 	port := servertest.Port(t)
-	servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes")
+	servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes", "--appendfsync", "always")
 	options := &goredis.UniversalOptions{Addrs: []string{servertest.Address(port)}}
 	return options, func() *broker.Broker {
 		bus := check.Must(redis.Open(t.Context(), options))

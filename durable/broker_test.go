@@ -26,7 +26,7 @@ func TestOutboxWaitsWhileABrokerRefusesPermission(t *testing.T) {
 	t.Parallel()
 	type entry struct{ N int }
 	ctx, port := t.Context(), servertest.Port(t)
-	servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes")
+	servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes", "--appendfsync", "always")
 	admin := goredis.NewClient(&goredis.Options{Addr: servertest.Address(port)})
 	defer admin.Close()
 	permit := func(rules ...any) {

@@ -90,7 +90,7 @@ func TestBaggageReachesTheHandler(t *testing.T) {
 		"broker": func(t *testing.T) (*actors.System, send) {
 			port := servertest.Port(t)
 			servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "",
-				"--appendonly", "yes", "--dir", t.TempDir())
+				"--appendonly", "yes", "--appendfsync", "always", "--dir", t.TempDir())
 			sys, bus := quietSystem(t), check.Must(redis.Open(t.Context(), &goredis.UniversalOptions{Addrs: []string{servertest.Address(port)}}))
 			check.OK(t, actors.Register[order](sys, "order", actors.Via(bus)))
 			return sys, from(sys)

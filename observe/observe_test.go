@@ -134,7 +134,7 @@ func status(h http.Handler) int {
 
 func TestOneTraceThroughNodesARetryTheOutboxAStoreAndABroker(t *testing.T) {
 	port := servertest.Port(t)
-	server := servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes")
+	server := servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes", "--appendfsync", "always")
 	store := check.Must(sqlite.Open(t.Context(), filepath.Join(t.TempDir(), "store.db")))
 	t.Cleanup(func() { _ = store.Close() })
 	b, secret := newBackend(t), cluster.NewSecret()

@@ -138,3 +138,10 @@ func (p *Process) Kill() {
 		p.cmd = nil
 	}
 }
+
+// Freeze stops the server, whose connections stay open, until thaw is called.
+func (p *Process) Freeze() (thaw func()) {
+	group := -p.cmd.Process.Pid
+	check.OK(p.t, syscall.Kill(group, syscall.SIGSTOP))
+	return func() { check.OK(p.t, syscall.Kill(group, syscall.SIGCONT)) }
+}

@@ -22,7 +22,7 @@ import (
 
 func TestLettersOnABroker(t *testing.T) {
 	port := servertest.Port(t)
-	servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes")
+	servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes", "--appendfsync", "always")
 	connect := func(name string) *actors.System {
 		bus := check.Must(redis.Open(t.Context(), &goredis.UniversalOptions{Addrs: []string{servertest.Address(port)}}))
 		t.Cleanup(func() { bus.Close() })

@@ -41,7 +41,7 @@ type server struct {
 func startServer(t *testing.T) *server {
 	port := servertest.Port(t)
 	return &server{
-		servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes"),
+		servertest.Start(t, port, nil, servertest.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--save", "", "--appendonly", "yes", "--appendfsync", "always"),
 		t, &goredis.UniversalOptions{Addrs: []string{servertest.Address(port)}},
 	}
 }

@@ -69,7 +69,9 @@ func letterKeys(box string) []string {
 func (*driver) DeclareLetters(context.Context, string) error { return nil }
 
 func (d *driver) PutLetter(ctx context.Context, box string, r broker.Record) error {
-	return classify(putLetterScript.Run(ctx, d.client, []string{keyOf(box)}, fieldsOf(r)...).Err())
+	stream := keyOf(box)
+	_, err := d.writer.write(ctx, stream, script(ctx, putLetterScript, []string{stream}, fieldsOf(r)...))
+	return err
 }
 
 func (d *driver) Letters(ctx context.Context, box string, use func(broker.Record)) error {

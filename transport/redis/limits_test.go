@@ -93,22 +93,37 @@ func TestAFullServerDrains(t *testing.T) {
 func TestRefusesAServerThatWouldLoseMessages(t *testing.T) {
 	t.Parallel()
 	for cure, settings := range map[string]string{
-		"appendonly yes":              "--appendonly no",
-		"maxmemory-policy noeviction": "--maxmemory 1gb --maxmemory-policy allkeys-lfu",
-		"volatile-lru":                "--maxmemory 1gb --maxmemory-policy volatile-lru",
+		"appendonly yes":               "--appendonly no",
+		"appendfsync always":           "--appendfsync everysec",
+		"no-appendfsync-on-rewrite no": "--no-appendfsync-on-rewrite yes",
+		"maxmemory-policy noeviction":  "--maxmemory 1gb --maxmemory-policy allkeys-lfu",
+		"volatile-lru":                 "--maxmemory 1gb --maxmemory-policy volatile-lru",
 	} {
 		s := start(t, strings.Fields(settings)...)
-		check.OK(t, s.client(t).Do(t.Context(), "ACL", "SETUSER", "default", "-config").Err())
-		_, err := redis.Open(t.Context(), &s.options)
-		check.Is(t, err, actors.ErrInvalid)
-		check.Says(t, err, cure, "OpenAcceptingLoss")
-		check.OK(t, check.Must(redis.OpenAcceptingLoss(t.Context(), &s.options)).Close())
+		s.isRefused(t, cure)
+		if !strings.Contains(cure, "fsync") { // INFO tells the others
+			s.forbid(t, "config")
+			s.isRefused(t, cure)
+		}
 	}
 	s := start(t, "--maxmemory-policy", "allkeys-lru") // which does nothing with no maxmemory
-	for _, hidden := range []string{"-config", "-info"} {
-		check.OK(t, s.client(t).Do(t.Context(), "ACL", "SETUSER", "default", hidden).Err())
-		check.OK(t, check.Must(redis.Open(t.Context(), &s.options)).Close())
-	}
+	check.OK(t, check.Must(redis.Open(t.Context(), &s.options)).Close())
+	s.forbid(t, "config")
+	s.isRefused(t, "+config|get")
+	s.forbid(t, "info")
+	s.isRefused(t, "+info")
+}
+
+func (s *server) forbid(t *testing.T, command string) {
+	check.OK(t, s.client(t).Do(t.Context(), "ACL", "SETUSER", "default", "-"+command).Err())
+}
+
+func (s *server) isRefused(t *testing.T, cure string) {
+	t.Helper()
+	_, err := redis.Open(t.Context(), &s.options)
+	check.Is(t, err, actors.ErrInvalid)
+	check.Says(t, err, cure, "OpenAcceptingLoss")
+	check.OK(t, check.Must(redis.OpenAcceptingLoss(t.Context(), &s.options)).Close())
 }
 
 func TestADelayedMessageReachesAnotherProgram(t *testing.T) {

@@ -24,17 +24,20 @@ const (
 	contentTypeField = "content-type"
 )
 
-// Open connects with the client's own options, which it does not change. Each queue
-// that is consumed takes one more connection.
+// Open connects with the client's own options, which it does not change. Sends have
+// a second pool, and each queue that is consumed takes one more connection.
 //
-// It refuses a server that would lose confirmed messages: one with no append-only
-// file, or that evicts keys when it is full.
+// A send is confirmed once it is on the server's disk and its replicas have it. Open
+// refuses a server that would lose messages all the same: one that does not sync each
+// write to an append-only file, evicts keys when it is full, or goes on without its
+// replicas. It also refuses one whose settings it may not read.
 func Open(ctx context.Context, options *goredis.UniversalOptions, opts ...broker.Option) (*broker.Broker, error) {
 	return open(ctx, options, false, opts)
 }
 
-// OpenAcceptingLoss is [Open] for any settings of persistence and eviction. Use it for
-// messages that may be lost, or for a managed server that keeps its data safe in another way.
+// OpenAcceptingLoss is [Open] for any settings of persistence, eviction and replication, and
+// its sends wait for no disk or replica. Use it for messages that may be lost, or for a
+// managed server that keeps its data safe in another way.
 func OpenAcceptingLoss(ctx context.Context, options *goredis.UniversalOptions, opts ...broker.Option) (*broker.Broker, error) {
 	return open(ctx, options, true, opts)
 }
@@ -49,11 +52,12 @@ func open(ctx context.Context, options *goredis.UniversalOptions, acceptLoss boo
 	// A replica may be behind.
 	d.options.ReadOnly, d.options.RouteByLatency, d.options.RouteRandomly = false, false, false
 	d.client = goredis.NewUniversalClient(&d.options)
+	d.writer = writer{options: &d.options, client: goredis.NewUniversalClient(&d.options), acceptLoss: acceptLoss}
 	d.mover = newMover(d.client)
 	if err := d.client.Ping(ctx).Err(); err != nil {
 		return nil, errors.Join(fmt.Errorf("%w: redis: %w", broker.ErrUnavailable, err), d.Close())
 	}
-	if err := d.checkServers(ctx, acceptLoss); err != nil {
+	if err := d.checkServers(ctx); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
 	return broker.New(d, broker.Profile{
@@ -65,6 +69,7 @@ func open(ctx context.Context, options *goredis.UniversalOptions, acceptLoss boo
 type driver struct {
 	options goredis.UniversalOptions
 	client  goredis.UniversalClient
+	writer  writer
 	mover   *mover
 	sends   atomic.Uint64
 }
@@ -72,7 +77,7 @@ type driver struct {
 func (d *driver) Close() error {
 	d.mover.stop()
 	defer d.mover.task.Wait()
-	return d.client.Close()
+	return errors.Join(d.client.Close(), d.writer.client.Close())
 }
 
 // perScript limits the IDs or serials of one call, since the server does nothing else during a script.
@@ -106,11 +111,11 @@ func classify(err error) error {
 }
 
 func (d *driver) Declare(ctx context.Context, q broker.Queue) error {
-	hasDelayed, err := declareScript.Run(ctx, d.client, keysOf(q), q.Name, expiryOf(q), q.Sole).Bool()
-	if hasDelayed {
+	reply, err := d.writer.write(ctx, keyOf(q.Topic), script(ctx, declareScript, keysOf(q), q.Name, expiryOf(q), q.Sole))
+	if hasDelayed, ok := reply.(*goredis.Cmd); ok && hasDelayed.Val() == int64(1) {
 		d.mover.watch(q.Topic, 0)
 	}
-	return classify(err)
+	return err
 }
 
 func expiryOf(q broker.Queue) int64 {
@@ -161,10 +166,15 @@ func (d *driver) Send(ctx context.Context, m broker.Outgoing) error {
 	if d.sends.Add(1)%trimEvery == 0 {
 		_ = trimScript.Run(ctx, d.client, keysOf(m.To), "").Err() // the send will show what is wrong
 	}
+	stream, fields := keyOf(m.To.Topic), fieldsOf(m.Record)
+	add := command(func(c goredis.Cmdable) goredis.Cmder {
+		return c.XAdd(ctx, &goredis.XAddArgs{Stream: stream, NoMkStream: true, Values: fields})
+	})
 	if m.Delay > 0 {
 		defer d.mover.watch(m.To.Topic, m.Delay)
 		wait := m.Delay.Milliseconds() + 1
-		return classify(delayScript.Run(ctx, d.client, keysOf(m.To), append([]any{wait, uuid.Must(uuid.NewV7()).String()}, fieldsOf(m.Record)...)...).Err())
+		add = script(ctx, delayScript, keysOf(m.To), append([]any{wait, uuid.Must(uuid.NewV7()).String()}, fields...)...)
 	}
-	return classify(d.client.XAdd(ctx, &goredis.XAddArgs{Stream: keyOf(m.To.Topic), NoMkStream: true, Values: fieldsOf(m.Record)}).Err())
+	_, err := d.writer.write(ctx, stream, add)
+	return err
 }

@@ -30,7 +30,8 @@ func start(t *testing.T, args ...string) *server { return startProgram(t, "redis
 
 func startProgram(t *testing.T, program string, args ...string) *server {
 	port := servertest.Port(t)
-	args = append([]string{"--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--dir", t.TempDir(), "--appendonly", "yes", "--requirepass", password}, args...)
+	args = append([]string{"--bind", "127.0.0.1", "--port", strconv.Itoa(port), "--dir", t.TempDir(),
+		"--appendonly", "yes", "--appendfsync", "always", "--requirepass", password}, args...)
 	return &server{
 		servertest.Start(t, port, nil, servertest.Find(t, program), args...),
 		goredis.UniversalOptions{Addrs: []string{servertest.Address(port)}, Password: password},

@@ -4,20 +4,37 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/transport/broker"
 )
 
 // checkServers refuses a server, or any node of a cluster, that is too old or would lose messages.
-func (d *driver) checkServers(ctx context.Context, acceptLoss bool) error {
+func (d *driver) checkServers(ctx context.Context) error {
+	var lacksWaitAOF atomic.Bool
 	check := func(ctx context.Context, server *goredis.Client) error {
-		// Managed servers hide CONFIG, but not INFO. What a server does not tell cannot be checked.
-		text, _ := server.Info(ctx).Result()
-		return checkInfo(parseInfo(text), acceptLoss)
+		text, err := server.Info(ctx).Result()
+		info := parseInfo(text)
+		switch {
+		case isBefore(info, 7, 0):
+			return sentinel.Unsupportedf("the server is version %s; upgrade it to 7.0 or later", info["redis_version"])
+		case d.writer.acceptLoss:
+			return nil
+		case err != nil:
+			return refusal(err, "the server's settings cannot be checked", `allow the user "+info"`)
+		}
+		hasWaitAOF, err := checkSafety(ctx, server, info)
+		if !hasWaitAOF {
+			lacksWaitAOF.Store(true)
+		}
+		return err
 	}
 	var err error
 	switch client := d.client.(type) {
@@ -29,6 +46,7 @@ func (d *driver) checkServers(ctx context.Context, acceptLoss bool) error {
 	if err != nil {
 		return fmt.Errorf("redis: %w", err)
 	}
+	d.writer.waitForDisk = !lacksWaitAOF.Load()
 	return ctx.Err()
 }
 
@@ -50,21 +68,68 @@ func parseInfo(text string) map[string]string {
 	return info
 }
 
-func checkInfo(info map[string]string, acceptLoss bool) error {
-	const orAccept = "or use redis.OpenAcceptingLoss"
-	version, policy := info["redis_version"], info["maxmemory_policy"]
-	major, _, _ := strings.Cut(version, ".")
-	number, err := strconv.Atoi(major)
+// isBefore reports whether the server says that it is older than a version. Valkey says 7.2.
+func isBefore(info map[string]string, major, minor int) bool {
+	var version [2]int
+	_, err := fmt.Sscanf(info["redis_version"], "%d.%d", &version[0], &version[1])
+	return err == nil && slices.Compare(version[:], []int{major, minor}) < 0
+}
+
+func lossy(fault, cure string) error {
+	return sentinel.Invalidf("%s; %s, or use redis.OpenAcceptingLoss", fault, cure)
+}
+
+// refusal explains the failure of a command that a check needs.
+func refusal(err error, fault, cure string) error {
+	if goredis.HasErrorPrefix(err, "NOPERM") || goredis.HasErrorPrefix(err, "unknown") {
+		return lossy(fmt.Sprintf("%s (%v)", fault, err), cure)
+	}
+	return fmt.Errorf("%w: %w", broker.ErrUnavailable, err)
+}
+
+// needsReplicas is in INFO only if min-replicas-to-write is in force.
+const needsReplicas = "min_slaves_good_slaves"
+
+func checkSafety(ctx context.Context, server *goredis.Client, info map[string]string) (hasWaitAOF bool, err error) {
+	policy, hasReplicas := info["maxmemory_policy"], info["role"] == "master" && cmp.Or(info["connected_slaves"], "0") != "0"
 	switch {
-	case err == nil && number < 7:
-		return sentinel.Unsupportedf("the server is version %s; upgrade it to 7.0 or later", version)
-	case acceptLoss:
-		return nil
-	case info["aof_enabled"] == "0":
-		return sentinel.Invalidf(`the server would lose confirmed messages in a crash; set "appendonly yes", %s`, orAccept)
+	case info["aof_enabled"] != "1":
+		return false, lossy("the server would lose confirmed messages in a crash", `set "appendonly yes" and "appendfsync always"`)
 	case policy != "" && policy != "noeviction" && info["maxmemory"] != "0":
 		// The volatile policies spare most streams, but take replies, and the leases that keep order.
-		return sentinel.Invalidf(`the server would evict messages or leases when it is full, by its policy %s; set "maxmemory-policy noeviction", %s`, policy, orAccept)
+		return false, lossy("the server would evict messages or leases when it is full, by its policy "+policy, `set "maxmemory-policy noeviction"`)
+	case hasReplicas && info[needsReplicas] == "":
+		return false, lossy("the server would confirm messages while it is cut off from its replicas, and a failover would lose them",
+			`set "min-replicas-to-write 1", with a min-replicas-max-lag above 0`)
+	case hasReplicas:
+		if err := server.Wait(ctx, 0, time.Millisecond).Err(); err != nil {
+			return false, refusal(err, "a send cannot wait for the server's replicas", `allow the user "+wait"`)
+		}
+	}
+	if !isBefore(info, 7, 2) {
+		// A replica refuses the command for its role, but only after it has checked the permission.
+		err := server.WaitAOF(ctx, 0, 0, time.Millisecond).Err()
+		if hasWaitAOF = err == nil || info["role"] == "slave" && strings.Contains(err.Error(), "replica instances"); !hasWaitAOF {
+			return false, refusal(err, "a send cannot wait for the server's disk", `allow the user "+waitaof"`)
+		}
+	}
+	return hasWaitAOF, checkSyncing(ctx, server, hasWaitAOF)
+}
+
+// checkSyncing asks for a sync of each write even with WAITAOF, which hastens none: under
+// "appendfsync everysec" a sender would get one message through a second.
+func checkSyncing(ctx context.Context, server *goredis.Client, hasWaitAOF bool) error {
+	const fault = "the server would lose confirmed messages in a power cut"
+	settings, err := server.ConfigGet(ctx, "*appendfsync*").Result()
+	switch {
+	case err != nil && hasWaitAOF: // managed servers hide CONFIG
+		return nil
+	case err != nil:
+		return refusal(err, "the server's appendfsync cannot be checked", `allow the user "+config|get", or upgrade the server to 7.2`)
+	case settings["appendfsync"] != "always":
+		return lossy(fault, `set "appendfsync always"`)
+	case settings["no-appendfsync-on-rewrite"] == "yes":
+		return lossy(fault, `set "no-appendfsync-on-rewrite no"`)
 	}
 	return nil
 }
