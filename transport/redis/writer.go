@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"strings"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 )
@@ -31,15 +32,21 @@ func script(ctx context.Context, s *goredis.Script, keys []string, args ...any) 
 }
 
 // write returns the reply to a command on a key, once a power cut or a failover cannot undo it.
-func (w *writer) write(ctx context.Context, key string, do command) (goredis.Cmder, error) {
+func (w *writer) write(ctx context.Context, key string, do command) (reply goredis.Cmder, err error) {
 	if w.acceptLoss {
-		reply := do(w.client)
+		reply = do(w.client)
 		return reply, classify(reply.Err())
 	}
 	if cluster, ok := w.client.(*goredis.ClusterClient); ok {
-		return w.writeToShard(ctx, cluster, key, do)
+		reply, err = w.writeToShard(ctx, cluster, key, do)
+	} else {
+		reply, err = w.writeTo(ctx, w.client, false, do)
 	}
-	return w.writeTo(ctx, w.client, false, do)
+	// A socket's deadline can pass a moment before the context's. A repeat in that moment would hide the cause.
+	if deadline, ok := ctx.Deadline(); err != nil && ok && time.Now().After(deadline) {
+		<-ctx.Done()
+	}
+	return reply, err
 }
 
 // shardTries is how often a cluster's client tries a command by default.
@@ -75,7 +82,7 @@ func (w *writer) writeToShard(ctx context.Context, cluster *goredis.ClusterClien
 	return reply, err
 }
 
-// isAstray reports a redirection, or a lost connection. A timeout may be the context's, a moment before that ends.
+// isAstray reports a redirection, or a lost connection.
 func isAstray(err error) bool {
 	_, isMoved := goredis.IsMovedError(err)
 	_, isAsked := goredis.IsAskError(err)

@@ -123,11 +123,8 @@ func TestASendWaitsForEachReplicaThatIsConnected(t *testing.T) {
 		client, sender := master.client(t), join(t, &master.options, "numbers")
 		publish(t, sender, 0, 1)
 		second := master.addReplica(t, program, 2)
-		// After a failed send a node declares its topic again, which would wait too.
-		other := join(t, &master.options, "numbers")
-		publish(t, other, 0, 1, actors.After(time.Hour))
 		second.Freeze()
-		isInDoubt(t, other, "1 of 2 replicas", actors.After(time.Hour))
+		isInDoubt(t, sender, "1 of 2 replicas", actors.After(time.Hour))
 
 		sent := make(chan error, 1)
 		go func() { sent <- actors.Publish(t.Context(), sender, 1) }()
