@@ -48,12 +48,12 @@ func recordOf(p *paho.Publish) broker.Record {
 }
 
 func deliveryOf(a *arrival) broker.Delivery {
-	d := broker.Delivery{Record: recordOf(a.Publish), Token: a.token, Age: time.Since(a.at)}
+	d := broker.Delivery{Record: recordOf(a.Publish), Token: a.token}
 	if a.Duplicate() || a.Properties.User.Get(repeatProperty) != "" {
 		d.Count = 2
 	}
-	if left := a.Properties.MessageExpiry; countsAge(left) && *left < ageless {
-		d.Age += time.Duration(ageless-*left-1) * time.Second // the first second may only have begun
+	if left := a.Properties.MessageExpiry; countsAge(left) {
+		d.Age = time.Since(a.at) + time.Duration(max(ageless-*left, 1)-1)*time.Second // the first second may only have begun
 	}
 	return d
 }

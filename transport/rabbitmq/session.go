@@ -162,7 +162,9 @@ func (s *session) take(limit int) []broker.Delivery {
 	list := make([]broker.Delivery, min(limit, len(s.fetched)))
 	for i, a := range s.fetched[:len(list)] {
 		list[i] = a.Delivery
-		list[i].Age += time.Since(a.at)
+		if a.Age > 0 { // or it is not known
+			list[i].Age += time.Since(a.at)
+		}
 	}
 	clear(s.fetched[:len(list)])
 	s.fetched = s.fetched[len(list):]

@@ -91,7 +91,7 @@ func (s *session) deliveryOf(entry []any, now int64) broker.Delivery {
 	millis, serial, _ := strings.Cut(id, "-")
 	t.millis, _ = strconv.ParseUint(millis, 10, 64)
 	t.serial, _ = strconv.ParseUint(serial, 10, 64)
-	age := time.Duration(now-int64(t.millis)) * time.Millisecond
+	age := max(time.Duration(now-int64(t.millis))*time.Millisecond, 1) // 0 would say that it is not known
 	return broker.Delivery{Record: recordOf(entry[1]), Token: t, ID: s.keys[0] + "-" + id, Count: int(count), Age: age}
 }
 

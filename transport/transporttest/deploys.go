@@ -13,6 +13,7 @@ import (
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/check"
 	"github.com/mailroom/mailroom/mailbox"
+	"github.com/mailroom/mailroom/transport/broker"
 )
 
 // In each of these, two builds of a program run together under load, and then the old one comes back alone.
@@ -26,6 +27,7 @@ func deployCases() []testCase {
 		{"DeploySwapsAType", swapsAType},
 		{"DeployRenamesAType", func(w *world) { renamesAType(w, false) }},
 		{"DeployRenamesATypeAndKeepsItsTopic", func(w *world) { renamesAType(w, true) }},
+		{"DeployRenamesATypeWithAnotherProgramsBacklog", renamesATypeWithAnotherProgramsBacklog},
 		{"DeployAddsAField", addsAField},
 		{"DeployAddsASubscription", addsASubscription},
 		{"DeployRegistersLate", registersLate},
@@ -307,6 +309,27 @@ func renamesAType(w *world, keepsTopic bool) {
 	listen(last)
 	check.OK(w.T, last.retire("audit", "job"))
 	last.becomesHealthy()
+}
+
+// renamesATypeWithAnotherProgramsBacklog reaches the backlog so late that its messages could be taken for copies.
+func renamesATypeWithAnotherProgramsBacklog(w *world) {
+	const count = 300
+	w.needsPlain()
+	old := w.withJobs("old")
+	check.OK(w.T, actors.Send(w.Context(), old.System, job{0})) // which makes the old name's queue
+	for i := 1; i < count; i++ {
+		w.Plain.Publish(w.T, w.name("job"), broker.Record{Body: fmt.Appendf(nil, `{"N":%d}`, i)})
+	}
+	next := w.start("new")
+	check.OK(w.T, register[job](next, "task", actors.Alias(w.name("job")), actors.Topic(w.name("job"))))
+	var got check.Log[int]
+	w.ok(actors.Handle(next.System, "handler", func(_ context.Context, j job) error {
+		if got.Add(j.N); got.Len() == 1 {
+			w.quiet()
+		}
+		return nil
+	}, actors.Prefetch(1)))
+	w.await("the backlog", func() bool { return len(distinct(got.All())) == count })
 }
 
 func addsAField(w *world) {
