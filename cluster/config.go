@@ -15,6 +15,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/host"
 )
 
 // Config says how a node joins. Only Secret is required.
@@ -118,12 +119,12 @@ func splitAddr(addr string, defaultPort uint16) (host string, port uint16, err e
 
 // resolve returns the addresses behind a name, IPv4 first. memberlist is only
 // ever given these: it would take a name as "every interface".
-func resolve(ctx context.Context, addr string, defaultPort uint16) ([]netip.AddrPort, error) {
-	host, port, err := splitAddr(addr, defaultPort)
+func resolve(ctx context.Context, machine host.Host, addr string, defaultPort uint16) ([]netip.AddrPort, error) {
+	name, port, err := splitAddr(addr, defaultPort)
 	if err != nil {
 		return nil, err
 	}
-	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	ips, err := machine.Resolve(ctx, name)
 	var addrs []netip.AddrPort
 	for _, ip := range ips {
 		addrs = append(addrs, netip.AddrPortFrom(ip.Unmap(), port))

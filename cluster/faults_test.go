@@ -25,7 +25,7 @@ import (
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster"
 	"github.com/mailroom/mailroom/internal/check"
-	"github.com/mailroom/mailroom/internal/partition"
+	"github.com/mailroom/mailroom/internal/host"
 	"github.com/mailroom/mailroom/mailbox"
 )
 
@@ -50,7 +50,7 @@ func workerMain(name, seeds, secret, dir string) {
 	check.Must(actors.Handle(sys, "work", handle, actors.WithMailbox(mailbox.Concurrent(8))))
 	var isolated atomic.Bool
 	cfg := cluster.Config{Secret: secret, Seeds: strings.Split(seeds, ",")}
-	n := check.Must(cluster.Join(partition.With(bg, func(string) bool { return isolated.Load() }), sys, cfg))
+	n := check.Must(cluster.Join(host.WithFirewall(bg, func(string) bool { return isolated.Load() }), sys, cfg))
 	fmt.Println(n.Addr())
 
 	sending, stop := context.WithTimeout(bg, 5*time.Minute)

@@ -8,8 +8,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/encoding/protodelim"
@@ -31,7 +29,6 @@ type conn struct {
 	raw     *poller
 	cork    cork
 	reader  *bufio.Reader
-	peer    atomic.Pointer[string] // its advertised address
 }
 
 func (n *network) wrap(raw net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) *conn {
@@ -52,9 +49,6 @@ func (c *conn) Read(p []byte) (int, error) { return c.reader.Read(p) }
 
 // Write is for one goroutine at a time.
 func (c *conn) Write(p []byte) (n int, _ error) {
-	if peer := c.peer.Load(); peer != nil && c.network.isCut(*peer) {
-		return 0, os.ErrDeadlineExceeded
-	}
 	if len(p) <= recordBytes {
 		return c.Conn.Write(p)
 	}
@@ -109,7 +103,6 @@ func (n *network) accept(raw net.Conn) (*conn, *wire.Hello) {
 	hello, refusal, err := c.receive("dialler")
 	if err == nil && refusal == wire.Hello_NONE {
 		if _, err = netip.ParseAddrPort(hello.GetFromAddr()); err == nil {
-			c.peer.Store(&hello.FromAddr)
 			return c, hello
 		}
 	}
@@ -126,10 +119,9 @@ func (n *network) accept(raw net.Conn) (*conn, *wire.Hello) {
 
 // dial returns a connection and the peer's answer, which may refuse the session.
 func (n *network) dial(ctx context.Context, addr string, hello *wire.Hello) (*conn, *wire.Hello, error) {
-	if n.isCut(addr) {
-		return nil, nil, os.ErrDeadlineExceeded
-	}
-	raw, err := (&net.Dialer{Timeout: handshakeLimit}).DialContext(ctx, "tcp", addr)
+	limited, cancel := context.WithTimeout(ctx, handshakeLimit)
+	raw, err := n.host.Dial(limited, addr)
+	cancel()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -139,7 +131,6 @@ func (n *network) dial(ctx context.Context, addr string, hello *wire.Hello) (*co
 		config.ServerName, _, _ = net.SplitHostPort(addr)
 	}
 	c := n.wrap(raw, tls.Client, config)
-	c.peer.Store(&addr)
 	answer, err := c.introduce(hello)
 	if err != nil {
 		_ = c.Close()

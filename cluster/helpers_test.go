@@ -21,7 +21,7 @@ import (
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster"
 	"github.com/mailroom/mailroom/internal/check"
-	"github.com/mailroom/mailroom/internal/partition"
+	"github.com/mailroom/mailroom/internal/host"
 	"github.com/mailroom/mailroom/mailbox"
 )
 
@@ -96,7 +96,7 @@ func (c *testCluster) tryJoin(n *node, changes ...func(*cluster.Config)) (err er
 		change(&cfg)
 	}
 	var own string
-	n.Node, err = cluster.Join(partition.With(bg, func(addr string) bool {
+	n.Node, err = cluster.Join(host.WithFirewall(bg, func(addr string) bool {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		return c.side[own] != c.side[addr]

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -118,6 +119,21 @@ func (n *Node) leave() {
 		n.mu.Unlock()
 		n.net.tasks.Wait()
 	})
+}
+
+// once is a sync.Once whose other callers wait on a channel, which lets a synctest clock move.
+type once struct {
+	hasBegun atomic.Bool
+	done     chan struct{}
+}
+
+func (o *once) Do(f func()) {
+	if o.hasBegun.Swap(true) {
+		<-o.done
+		return
+	}
+	defer close(o.done)
+	f()
 }
 
 // quit takes the node out of the cluster while its system goes on.

@@ -127,7 +127,7 @@ func (n *Node) joinSeeds(ctx context.Context) error {
 
 func (n *Node) seedAddrs(ctx context.Context) (addrs []string) {
 	for _, seed := range n.cfg.Seeds {
-		resolved, _ := resolve(ctx, seed, n.net.addr.Port()) // a name may not exist yet
+		resolved, _ := resolve(ctx, n.net.host, seed, n.net.addr.Port()) // a name may not exist yet
 		for _, addr := range resolved {
 			addrs = append(addrs, addr.String())
 		}

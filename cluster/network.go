@@ -12,7 +12,7 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
-	"github.com/mailroom/mailroom/internal/partition"
+	"github.com/mailroom/mailroom/internal/host"
 	"github.com/mailroom/mailroom/internal/wire"
 )
 
@@ -23,10 +23,9 @@ const maxHandshakes = 1024
 type network struct {
 	id      string
 	cfg     *Config
-	cut     func(addr string) bool // makes an address unreachable, for tests
-	addr    netip.AddrPort         // advertised
-	tcp     *net.TCPListener
-	udp     *net.UDPConn
+	host    host.Host
+	addr    netip.AddrPort // advertised
+	port    host.Port
 	keys    atomic.Pointer[keyring]
 	packets chan *memberlist.Packet
 	streams chan net.Conn
@@ -46,7 +45,8 @@ func listen(ctx context.Context, id string, cfg *Config) (*network, error) {
 	if err != nil {
 		return nil, err
 	}
-	binds, err := resolve(ctx, cfg.Bind, 0)
+	machine := host.From(ctx)
+	binds, err := resolve(ctx, machine, cfg.Bind, 0)
 	if err != nil {
 		return nil, invalidf("Bind %q: %w", cfg.Bind, err)
 	}
@@ -54,18 +54,15 @@ func listen(ctx context.Context, id string, cfg *Config) (*network, error) {
 	if bind.Addr().IsUnspecified() && cfg.Advertise == "" {
 		return nil, invalidf("Bind %q is every interface, so give Advertise the address at which peers reach this node", cfg.Bind)
 	}
-	n := &network{id: id, cfg: cfg, cut: partition.From(ctx), packets: make(chan *memberlist.Packet), streams: make(chan net.Conn), conns: map[*conn]struct{}{}}
+	n := &network{id: id, cfg: cfg, host: machine, packets: make(chan *memberlist.Packet), streams: make(chan net.Conn), conns: map[*conn]struct{}{}}
 	n.keys.Store(&keys)
-	for try := 1; ; try++ { // a free TCP port may be taken for UDP
-		if err = n.bind(bind); err == nil {
-			break
-		} else if bind.Port() != 0 || try == 10 {
-			return nil, fmt.Errorf("mailroom: cluster: %w", err)
-		}
+	if n.port, err = machine.Listen(bind); err != nil {
+		return nil, fmt.Errorf("mailroom: cluster: %w", err)
 	}
+	n.addr = n.port.Addr()
 	n.ctx, n.stop = context.WithCancel(context.Background())
 	if cfg.Advertise != "" {
-		addrs, err := resolve(ctx, cfg.Advertise, n.addr.Port())
+		addrs, err := resolve(ctx, machine, cfg.Advertise, n.addr.Port())
 		if err != nil || addrs[0].Addr().IsUnspecified() || addrs[0].Port() == 0 {
 			_ = n.Shutdown()
 			return nil, errors.Join(invalidf("Advertise %q is not an address that peers can reach", cfg.Advertise), err)
@@ -75,24 +72,13 @@ func listen(ctx context.Context, id string, cfg *Config) (*network, error) {
 	return n, nil
 }
 
-func (n *network) bind(addr netip.AddrPort) (err error) {
-	if n.tcp, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(addr)); err != nil {
-		return err
-	}
-	n.addr = netip.AddrPortFrom(addr.Addr(), n.tcp.Addr().(*net.TCPAddr).AddrPort().Port()) //nolint:forcetypeassert // it is TCP
-	if n.udp, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(n.addr)); err != nil {
-		_ = n.tcp.Close()
-	}
-	return err
-}
-
 // serve starts to read the port. session is given each connection that asks for one.
 func (n *network) serve(session func(*conn, *wire.Hello)) {
 	n.tasks.Go(n.readPackets)
 	n.tasks.Go(func() {
 		handshakes := make(chan struct{}, maxHandshakes)
 		for n.ctx.Err() == nil {
-			raw, err := n.tcp.Accept()
+			raw, err := n.port.Accept()
 			if err != nil {
 				n.pause(50 * time.Millisecond) // such as out of file descriptors
 				continue
@@ -129,7 +115,8 @@ func (n *network) route(c *conn, hello *wire.Hello, session func(*conn, *wire.He
 func (n *network) pause(d time.Duration) bool {
 	select {
 	case <-time.After(d):
-		return true
+		n.host.Gate()
+		return n.ctx.Err() == nil
 	case <-n.ctx.Done():
 		return false
 	}
@@ -138,19 +125,17 @@ func (n *network) pause(d time.Duration) bool {
 func (n *network) readPackets() {
 	buffer := make([]byte, 64<<10)
 	for n.ctx.Err() == nil {
-		size, from, err := n.udp.ReadFromUDP(buffer)
+		size, from, err := n.port.ReadPacket(buffer)
 		if err != nil {
 			n.pause(10 * time.Millisecond)
 		} else if packet, ok := n.keys.Load().open(buffer[:size]); ok && len(packet) > 0 {
 			select {
-			case n.packets <- &memberlist.Packet{Buf: packet, From: from, Timestamp: time.Now()}:
+			case n.packets <- &memberlist.Packet{Buf: packet, From: net.UDPAddrFromAddrPort(from), Timestamp: time.Now()}:
 			case <-n.ctx.Done():
 			}
 		}
 	}
 }
-
-func (n *network) isCut(addr string) bool { return n.cut != nil && n.cut(addr) }
 
 // closeConns breaks every connection. Sessions resume on new ones.
 func (n *network) closeConns() {
@@ -168,8 +153,8 @@ func (n *network) FinalAdvertiseAddr(string, int) (net.IP, int, error) {
 
 func (n *network) WriteTo(packet []byte, addr string) (time.Time, error) {
 	to, err := netip.ParseAddrPort(addr)
-	if err == nil && !n.isCut(addr) {
-		_, err = n.udp.WriteToUDPAddrPort(n.keys.Load().seal(packet), to)
+	if err == nil {
+		err = n.port.WritePacket(n.keys.Load().seal(packet), to)
 	}
 	return time.Now(), err
 }
@@ -190,7 +175,7 @@ func (n *network) StreamCh() <-chan net.Conn { return n.streams }
 
 func (n *network) Shutdown() error {
 	n.stop()
-	_, _ = n.tcp.Close(), n.udp.Close() // they fail only if this is a second call
+	n.port.Close()
 	n.closeConns()
 	return nil
 }

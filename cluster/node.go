@@ -32,7 +32,7 @@ type Node struct {
 	conn *router.System // set before connected is closed
 
 	connected chan struct{}
-	leaveOnce sync.Once
+	leaveOnce once
 
 	// mu guards the rest, and all peers, sessions' sending sides, groups and
 	// entries. Neither user code nor memberlist is called with it held.
@@ -74,7 +74,7 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{
-		sys: sys, cfg: cfg, connected: make(chan struct{}), joining: true,
+		sys: sys, cfg: cfg, connected: make(chan struct{}), leaveOnce: once{done: make(chan struct{})}, joining: true,
 		peers: map[string]*peer{}, byName: map[string]*peer{}, lost: map[string]time.Time{},
 	}
 	if n.net, err = listen(ctx, newID(), &n.cfg); err != nil {

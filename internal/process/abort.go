@@ -1,6 +1,7 @@
 package process
 
 import (
+	"context"
 	"log/slog"
 	"slices"
 	"time"
@@ -36,6 +37,18 @@ func abort(roots []*Process, cause error) {
 	}
 	for _, p := range all {
 		p.sweep()
+	}
+}
+
+// Kill is the nearest that a test can come to the death of the program: it cancels the
+// handlers, after which none starts and no stop hook runs. The rest of the stop follows by itself.
+func (t *Tree) Kill() {
+	t.isKilled.Store(true)
+	t.isClosing.Store(true)
+	isFirst := t.Root.beginStop(t.Root.now(), false)
+	abort([]*Process{&t.Root}, context.Canceled)
+	if isFirst {
+		t.Env.Go(t.Root.runStop)
 	}
 }
 

@@ -140,6 +140,9 @@ func (p *Process) teardown(task *message.Context) {
 // runStopHook gives the hook a context of its own, which ends with the stop that
 // it is part of or, in a restart, after the grace.
 func (p *Process) runStopHook(task *message.Context, hook stopper) {
+	if p.def.tree.isKilled.Load() {
+		return
+	}
 	last := &Incarnation{process: p}
 	last.isEnding.Store(true)
 	defer last.lifetime.Cancel()

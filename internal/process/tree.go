@@ -33,6 +33,7 @@ type Tree struct {
 
 	top       *Incarnation
 	isClosing atomic.Bool
+	isKilled  atomic.Bool
 	spawner   spawner
 }
 

@@ -8,7 +8,6 @@ import (
 	"maps"
 	"reflect"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"unicode/utf8"
 
@@ -20,9 +19,16 @@ import (
 
 // exposure is an actor's endpoints, one on each transport that carries one of its types.
 type exposure struct {
-	turn    sync.Mutex // one change at a time
+	turn    chan struct{} // one change at a time; a wait for a mutex would stop a synctest clock
 	current atomic.Pointer[endpoints]
 	load    atomic.Int64
+}
+
+func newExposure() *exposure { return &exposure{turn: make(chan struct{}, 1)} }
+
+func (x *exposure) takeTurn() (done func()) {
+	x.turn <- struct{}{}
+	return func() { <-x.turn }
 }
 
 // endpoints never changes. Types are known by their wire names.
@@ -126,7 +132,7 @@ func (a *Actor) wireTypes() (map[transport.Transport][]*registry.Wire, error) {
 func (a *Actor) checkExposure() error {
 	types, err := a.wireTypes()
 	if types != nil {
-		x := new(exposure)
+		x := newExposure()
 		x.change(func(e *endpoints) {
 			for via, list := range types {
 				for _, w := range list {
@@ -144,10 +150,9 @@ func (a *Actor) expose(ctx context.Context) error {
 	if types, err := a.wireTypes(); err != nil || types == nil && a.exposure.Load() == nil {
 		return err
 	}
-	a.exposure.CompareAndSwap(nil, new(exposure))
+	a.exposure.CompareAndSwap(nil, newExposure())
 	x := a.exposure.Load()
-	x.turn.Lock()
-	defer x.turn.Unlock()
+	defer x.takeTurn()()
 	types, err := a.wireTypes() // again, since another turn may have had newer ones
 	if err != nil || a.process.IsStopping() {
 		return err
@@ -202,8 +207,7 @@ func (a *Actor) listenOn(ctx context.Context, x *exposure, via transport.Transpo
 
 func (a *Actor) forgetTransport(t transport.Transport) {
 	if x := a.exposure.Load(); x != nil {
-		x.turn.Lock()
-		defer x.turn.Unlock()
+		defer x.takeTurn()()
 		x.change(func(e *endpoints) {
 			delete(e.listeners, t)
 			e.unroute(t)
@@ -214,8 +218,7 @@ func (a *Actor) forgetTransport(t transport.Transport) {
 // listeners returns the actor's endpoints, once any change to them is complete.
 func (a *Actor) listeners() map[transport.Transport]transport.Listener {
 	if x := a.exposure.Load(); x != nil {
-		x.turn.Lock()
-		defer x.turn.Unlock()
+		defer x.takeTurn()()
 	}
 	return a.endpoints().listeners
 }

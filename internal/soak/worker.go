@@ -19,7 +19,7 @@ import (
 	"github.com/mailroom/mailroom/cluster"
 	"github.com/mailroom/mailroom/durable"
 	"github.com/mailroom/mailroom/durable/postgres"
-	"github.com/mailroom/mailroom/internal/partition"
+	"github.com/mailroom/mailroom/internal/host"
 	"github.com/mailroom/mailroom/transport/broker"
 	"github.com/mailroom/mailroom/transport/nats"
 )
@@ -126,7 +126,7 @@ func (w *worker) start() (sends []sendFunc, err error) {
 		}
 		sends = append(sends, send)
 	}
-	ctx = partition.With(ctx, func(addr string) bool { return slices.Contains(w.order.Load().Cut, addr) })
+	ctx = host.WithFirewall(ctx, func(addr string) bool { return slices.Contains(w.order.Load().Cut, addr) })
 	w.node, err = cluster.Join(ctx, w.sys, cluster.Config{Bind: w.Bind, Seeds: w.Seeds, Secret: w.Secret})
 	return sends, err
 }
