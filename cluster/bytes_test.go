@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -45,7 +46,6 @@ func (s *spoiler) Receive(_ context.Context, m stock) error {
 }
 
 func TestEachAttemptGetsWhatCame(t *testing.T) {
-	t.Parallel()
 	thrice := supervisor.Retry(3, supervisor.Delays(0))
 	inline := decorators.For[stock]().Retry(3, supervisor.Delays(0))
 	key := func(stock) string { return "k" }
@@ -64,8 +64,7 @@ func TestEachAttemptGetsWhatCame(t *testing.T) {
 			return check.Err(actors.Handle(sys, "stock", inline.MustBuild(s.Receive)))
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		virtual(t, name, func(t *testing.T) {
 			a, b := newCluster(t).pair()
 			s := &spoiler{seen: new(check.Log[int]), mended: new(atomic.Bool)}
 			check.OK(t, listen(b.System, s))
@@ -85,47 +84,50 @@ func TestEachAttemptGetsWhatCame(t *testing.T) {
 }
 
 func TestAStageRetriesWhatAnEarlierOneMade(t *testing.T) {
-	t.Parallel()
-	a, b := newCluster(t).pair()
-	var seen check.Log[int]
-	double := actors.Around(func(ctx context.Context, m stock, next func(context.Context, stock) error) error {
-		m.Counts["left"] *= 2
-		return next(ctx, m)
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		var seen check.Log[int]
+		double := actors.Around(func(ctx context.Context, m stock, next func(context.Context, stock) error) error {
+			m.Counts["left"] *= 2
+			return next(ctx, m)
+		})
+		check.Must(actors.Handle(b.System, "stock", func(_ context.Context, m stock) error { seen.Add(m.Counts["left"]); return errBoom },
+			actors.WithStages(double), actors.WithStages(decorators.For[stock]().Retry(2, supervisor.Delays(0)).Build)))
+		check.Says(t, actors.Send(bg, a.System, stockOf(9), actors.Confirm()), "boom")
+		check.Equal(t, seen.All(), []int{18, 18})
 	})
-	check.Must(actors.Handle(b.System, "stock", func(_ context.Context, m stock) error { seen.Add(m.Counts["left"]); return errBoom },
-		actors.WithStages(double), actors.WithStages(decorators.For[stock]().Retry(2, supervisor.Delays(0)).Build)))
-	check.Says(t, actors.Send(bg, a.System, stockOf(9), actors.Confirm()), "boom")
-	check.Equal(t, seen.All(), []int{18, 18})
 }
 
 func TestEachLetterOfAStreamHasItsOwnBytes(t *testing.T) {
-	t.Parallel()
-	const count = 300
-	a, b := newCluster(t).pair()
-	check.OK(t, actors.Register[stock](a.System, "stock"))
-	check.OK(t, actors.Register[oldStock](b.System, "stock"))
-	old := check.Must(actors.Subscribe(b.System, "audit", func(_ context.Context, m oldStock) error { clear(m.Counts); return errBoom }))
-	var want []stock
-	for n := range count {
-		want = append(want, stockOf(n))
-		check.OK(t, actors.Publish(bg, a.System, stockOf(n)))
-	}
-	eventually(t, func() int64 { return old.Stats().Dead }, count)
-	for n, l := range b.letters() {
-		var kept stock
-		check.Equal[any](t, l.Message, oldStock{want[n].Counts})
-		check.OK(t, json.Unmarshal(l.Payload.Body, &kept))
-		check.Equal(t, kept, want[n])
-	}
+	synctest.Test(t, func(t *testing.T) {
+		const count = 300
+		a, b := newCluster(t).pair()
+		check.OK(t, actors.Register[stock](a.System, "stock"))
+		check.OK(t, actors.Register[oldStock](b.System, "stock"))
+		old := check.Must(actors.Subscribe(b.System, "audit", func(_ context.Context, m oldStock) error { clear(m.Counts); return errBoom }))
+		var want []stock
+		for n := range count {
+			want = append(want, stockOf(n))
+			check.OK(t, actors.Publish(bg, a.System, stockOf(n)))
+		}
+		eventually(t, func() int64 { return old.Stats().Dead }, count)
+		for n, l := range b.letters() {
+			var kept stock
+			check.Equal[any](t, l.Message, oldStock{want[n].Counts})
+			check.OK(t, json.Unmarshal(l.Payload.Body, &kept))
+			check.Equal(t, kept, want[n])
+		}
+	})
 }
 
 func TestASendersLetterIsWhatItSent(t *testing.T) {
-	t.Parallel()
-	a, b := newCluster(t).pair()
-	check.Must(actors.Handle(b.System, "stock", nothing[stock]))
-	sent := stockOf(9)
-	check.OK(t, actors.Send(bg, a.System, sent, actors.After(time.Hour)))
-	clear(sent.Counts)
-	_ = a.Close() // its error lists the letter
-	check.Equal[any](t, a.letters()[0].Message, stockOf(9))
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		check.Must(actors.Handle(b.System, "stock", nothing[stock]))
+		sent := stockOf(9)
+		check.OK(t, actors.Send(bg, a.System, sent, actors.After(time.Hour)))
+		clear(sent.Counts)
+		_ = a.Close() // its error lists the letter
+		check.Equal[any](t, a.letters()[0].Message, stockOf(9))
+	})
 }

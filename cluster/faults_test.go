@@ -89,6 +89,7 @@ func TestRealProcessesUnderFaults(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it takes most of a minute")
 	}
+	t.Parallel()
 	r, dir, secret := rand.New(rand.NewPCG(*faultSeed, 0)), t.TempDir(), cluster.NewSecret()
 	workers := make([]*process, 4)
 	start := func(i int) {

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -15,27 +16,30 @@ import (
 )
 
 func TestStoppingTheLocalInstanceLeavesItsPublishesToTheOtherNodes(t *testing.T) {
-	a, b := newCluster(t).pair()
-	var got check.Log[int]
-	l := newLatch()
-	defer l.open()
-	own := check.Must(actors.Subscribe(a.System, "work", behind(l, record(&got)), actors.WithMailbox(mailbox.Capacity(1))))
-	published := inBackground(func() error {
-		return errors.Join(actors.Publish(bg, a.System, 0), actors.Publish(bg, a.System, 1), actors.Publish(bg, a.System, 2))
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		var got check.Log[int]
+		l := newLatch()
+		defer l.open()
+		own := check.Must(actors.Subscribe(a.System, "work", behind(l, record(&got)), actors.WithMailbox(mailbox.Capacity(1))))
+		published := inBackground(func() error {
+			return errors.Join(actors.Publish(bg, a.System, 0), actors.Publish(bg, a.System, 1), actors.Publish(bg, a.System, 2))
+		})
+		eventually(t, l.arrived.Load, 1)
+		time.Sleep(100 * time.Millisecond) // for the publisher to wait for room
+		check.Must(actors.Subscribe(b.System, "work", record(&got)))
+		stopped := inBackground(func() error { return own.Stop(bg) })
+		time.Sleep(100 * time.Millisecond) // for the stop to begin
+		l.open()
+		check.OK(t, errors.Join(published(), stopped()))
+		eventually(t, a.settled, true)
+		check.True(t, got.Len() == 3, "3 were published with no error, %v handled, and %d are dead letters", got.All(), len(a.letters()))
 	})
-	eventually(t, l.arrived.Load, 1)
-	time.Sleep(100 * time.Millisecond) // for the publisher to wait for room
-	check.Must(actors.Subscribe(b.System, "work", record(&got)))
-	stopped := inBackground(func() error { return own.Stop(bg) })
-	time.Sleep(100 * time.Millisecond) // for the stop to begin
-	l.open()
-	check.OK(t, errors.Join(published(), stopped()))
-	eventually(t, a.settled, true)
-	check.True(t, got.Len() == 3, "3 were published with no error, %v handled, and %d are dead letters", got.All(), len(a.letters()))
 }
 
 // publishDuring publishes from a while change runs, and checks that b's and a's
-// instances of one subscription handle each message once between them.
+// instances of one subscription handle each message once between them. It needs real
+// time, since a virtual clock would let the change begin only while the publisher waits.
 func publishDuring(t *testing.T, prepare func(a *node, h func(context.Context, int) error) (change func())) {
 	t.Helper()
 	a, b := newCluster(t).pair()
@@ -100,113 +104,123 @@ func TestKeysStayInOrderWhenTheSenderStartsAHandlerOfItsOwn(t *testing.T) {
 	eventually(t, a.settled, true)
 }
 
-func slowOldOwner(t *testing.T) {
-	c := newCluster(t)
-	a, b := c.pair()
-	next := c.start("next")
-	var got check.Log[int]
-	l := newLatch()
-	defer l.open()
-	check.Must(actors.Handle(b.System, "work", behind(l, record(&got))))
-	check.OK(t, actors.Send(bg, a.System, 0, actors.ByKey("k")))
-	eventually(t, l.arrived.Load, 1)
-	left := inBackground(b.Close)
-	awaitWithdrawal[int](t, a, "b")
-	check.OK(t, actors.Send(bg, a.System, 1, actors.ByKey("k")))
-	check.OK(t, actors.Send(bg, a.System, 2, actors.ByKey("k")))
-	time.Sleep(600 * time.Millisecond) // for the node's periodic task to see them
-	check.Must(actors.Handle(next.System, "work", record(&got)))
-	becomes(11*time.Second, func() bool { return len(a.letters()) > 0 }) // past the 10 s of an absence
-	l.open()
-	check.OK(t, left())
-	eventually(t, a.settled, true)
-	for _, letter := range a.letters() {
-		t.Errorf("dead letter: %+v", letter)
-	}
-	check.Equal(t, got.All(), []int{0, 1, 2})
+func TestASlowOldOwnerLosesNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		a, b := c.pair()
+		next := c.start("next")
+		var got check.Log[int]
+		l := newLatch()
+		defer l.open()
+		check.Must(actors.Handle(b.System, "work", behind(l, record(&got))))
+		check.OK(t, actors.Send(bg, a.System, 0, actors.ByKey("k")))
+		eventually(t, l.arrived.Load, 1)
+		left := inBackground(b.Close)
+		awaitWithdrawal[int](t, a, "b")
+		check.OK(t, actors.Send(bg, a.System, 1, actors.ByKey("k")))
+		check.OK(t, actors.Send(bg, a.System, 2, actors.ByKey("k")))
+		time.Sleep(600 * time.Millisecond) // for the node's periodic task to see them
+		check.Must(actors.Handle(next.System, "work", record(&got)))
+		becomes(11*time.Second, func() bool { return len(a.letters()) > 0 }) // past the 10 s of an absence
+		l.open()
+		check.OK(t, left())
+		eventually(t, a.settled, true)
+		for _, letter := range a.letters() {
+			t.Errorf("dead letter: %+v", letter)
+		}
+		check.Equal(t, got.All(), []int{0, 1, 2})
+	})
 }
 
 func TestANodeThatJoinsDuringADrainExpectsTheSubscriptionBack(t *testing.T) {
-	c := newCluster(t)
-	old := c.start("old")
-	l := newLatch()
-	defer l.open()
-	check.Must(actors.Subscribe(old.System, "work", behind(l, nothing[int])))
-	check.OK(t, actors.Publish(bg, old.System, 0))
-	eventually(t, l.arrived.Load, 1)
-	left := inBackground(old.Close)
-	time.Sleep(200 * time.Millisecond) // for the drain to begin
-	fresh := c.start("fresh")
-	check.OK(t, actors.Publish(bg, fresh.System, 1))
-	var got check.Log[int]
-	check.Must(actors.Subscribe(fresh.System, "work", record(&got)))
-	l.open()
-	check.OK(t, left())
-	eventually(t, fresh.settled, true)
-	check.Equal(t, got.All(), []int{1})
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		old := c.start("old")
+		l := newLatch()
+		defer l.open()
+		check.Must(actors.Subscribe(old.System, "work", behind(l, nothing[int])))
+		check.OK(t, actors.Publish(bg, old.System, 0))
+		eventually(t, l.arrived.Load, 1)
+		left := inBackground(old.Close)
+		time.Sleep(200 * time.Millisecond) // for the drain to begin
+		fresh := c.start("fresh")
+		check.OK(t, actors.Publish(bg, fresh.System, 1))
+		var got check.Log[int]
+		check.Must(actors.Subscribe(fresh.System, "work", record(&got)))
+		l.open()
+		check.OK(t, left())
+		eventually(t, fresh.settled, true)
+		check.Equal(t, got.All(), []int{1})
+	})
 }
 
 func TestAKeyStaysInOrderWhenItsOnlyHandlerIsStoppedAndStartedElsewhere(t *testing.T) {
-	c := newCluster(t)
-	a, b := c.pair()
-	next := c.start("next")
-	var got check.Log[int]
-	l := newLatch()
-	defer l.open()
-	old := check.Must(actors.Handle(b.System, "work", behind(l, record(&got))))
-	check.OK(t, actors.Send(bg, a.System, 0, actors.ByKey("k")))
-	eventually(t, l.arrived.Load, 1)
-	stopped := inBackground(func() error { return old.Stop(bg) })
-	awaitWithdrawal[int](t, a, "b")
-	check.Must(actors.Handle(next.System, "work", record(&got)))
-	check.OK(t, actors.Send(bg, a.System, 1, actors.ByKey("k")))
-	becomes(300*time.Millisecond, func() bool { return got.Len() > 0 })
-	l.open()
-	check.OK(t, stopped())
-	eventually(t, a.settled, true)
-	check.Equal(t, got.All(), []int{0, 1})
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		a, b := c.pair()
+		next := c.start("next")
+		var got check.Log[int]
+		l := newLatch()
+		defer l.open()
+		old := check.Must(actors.Handle(b.System, "work", behind(l, record(&got))))
+		check.OK(t, actors.Send(bg, a.System, 0, actors.ByKey("k")))
+		eventually(t, l.arrived.Load, 1)
+		stopped := inBackground(func() error { return old.Stop(bg) })
+		awaitWithdrawal[int](t, a, "b")
+		check.Must(actors.Handle(next.System, "work", record(&got)))
+		check.OK(t, actors.Send(bg, a.System, 1, actors.ByKey("k")))
+		becomes(300*time.Millisecond, func() bool { return got.Len() > 0 })
+		l.open()
+		check.OK(t, stopped())
+		eventually(t, a.settled, true)
+		check.Equal(t, got.All(), []int{0, 1})
+	})
 }
 
 func TestEntityKeysStayInOrderForASenderWithoutTheKeyFunction(t *testing.T) {
-	c := newCluster(t)
-	client, s, l := c.start("client"), newSequence(t), newLatch()
-	defer l.open()
-	host := func(n *node, h actorFunc[numbered], opts ...actors.Option) {
-		check.Must(actors.Entities(n.System, "accounts", keyOf, func(context.Context, string) (actorFunc[numbered], error) { return h, nil }, opts...))
-	}
-	slow := c.start("slow")
-	host(slow, behind(l, s.on(slow)), actors.WithMailbox(mailbox.Capacity(1), mailbox.Concurrent(1)))
-	for range 3 { // these fill the mailbox
-		check.OK(t, actors.Send(bg, client.System, numbered{Key: "filler" + strconv.Itoa(int(client.Node.Stats().Accepted))}))
-	}
-	eventually(t, l.arrived.Load, 1)
-	time.Sleep(100 * time.Millisecond) // for the last to wait at the full mailbox
-	const keys, rounds = 20, 12        // so that the node which tells the client its keys nearly always changes
-	for round := range rounds {
-		for key := range keys {
-			check.OK(t, actors.Send(bg, client.System, numbered{strconv.Itoa(key), round}))
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		client, s, l := c.start("client"), newSequence(t), newLatch()
+		defer l.open()
+		host := func(n *node, h actorFunc[numbered], opts ...actors.Option) {
+			check.Must(actors.Entities(n.System, "accounts", keyOf, func(context.Context, string) (actorFunc[numbered], error) { return h, nil }, opts...))
 		}
-		n := c.start("host" + strconv.Itoa(round))
-		host(n, s.on(n))
-	}
-	l.open()
-	eventually(t, client.settled, true)
-	check.Equal(t, s.count(""), 3+keys*rounds)
+		slow := c.start("slow")
+		host(slow, behind(l, s.on(slow)), actors.WithMailbox(mailbox.Capacity(1), mailbox.Concurrent(1)))
+		for range 3 { // these fill the mailbox
+			check.OK(t, actors.Send(bg, client.System, numbered{Key: "filler" + strconv.Itoa(int(client.Node.Stats().Accepted))}))
+		}
+		eventually(t, l.arrived.Load, 1)
+		time.Sleep(100 * time.Millisecond) // for the last to wait at the full mailbox
+		const keys, rounds = 20, 12        // so that the node which tells the client its keys nearly always changes
+		for round := range rounds {
+			for key := range keys {
+				check.OK(t, actors.Send(bg, client.System, numbered{strconv.Itoa(key), round}))
+			}
+			n := c.start("host" + strconv.Itoa(round))
+			host(n, s.on(n))
+		}
+		l.open()
+		eventually(t, client.settled, true)
+		check.Equal(t, s.count(""), 3+keys*rounds)
+	})
 }
 
 func TestShutdownHandlesAKeyedMessageThatFallsDueInTheDrain(t *testing.T) {
-	for _, joined := range []bool{false, true} {
-		c := newCluster(t)
-		a := c.system("a")
-		if joined {
-			c.join(a)
+	synctest.Test(t, func(t *testing.T) {
+		for _, joined := range []bool{false, true} {
+			c := newCluster(t)
+			a := c.system("a")
+			if joined {
+				c.join(a)
+			}
+			var got check.Log[int]
+			check.Must(actors.Handle(a.System, "work", record(&got)))
+			check.OK(t, actors.Send(bg, a.System, 1, actors.ByKey("k"), actors.After(200*time.Millisecond)))
+			err := a.Shutdown(within(t, 2*time.Second))
+			check.True(t, err == nil && got.Len() == 1, "joined=%v: handled %v, and Shutdown returned %v", joined, got.All(), err)
 		}
-		var got check.Log[int]
-		check.Must(actors.Handle(a.System, "work", record(&got)))
-		check.OK(t, actors.Send(bg, a.System, 1, actors.ByKey("k"), actors.After(200*time.Millisecond)))
-		err := a.Shutdown(within(t, 2*time.Second))
-		check.True(t, err == nil && got.Len() == 1, "joined=%v: handled %v, and Shutdown returned %v", joined, got.All(), err)
-	}
+	})
 }
 
 func TestAKeyCanMoveAfterItsLocalMessagesWereDropped(t *testing.T) {
@@ -216,7 +230,7 @@ func TestAKeyCanMoveAfterItsLocalMessagesWereDropped(t *testing.T) {
 		"DropNewest":   mailbox.WhenFull(mailbox.DropNewest),
 		"DropOldest":   mailbox.WhenFull(mailbox.DropOldest),
 	} {
-		t.Run(name, func(t *testing.T) {
+		virtual(t, name, func(t *testing.T) {
 			a, b := newCluster(t).pair()
 			l := newLatch()
 			defer l.open()

@@ -14,14 +14,15 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster"
+	"github.com/mailroom/mailroom/cluster/clustertest"
 	"github.com/mailroom/mailroom/internal/check"
-	"github.com/mailroom/mailroom/internal/host"
 	"github.com/mailroom/mailroom/mailbox"
 )
 
@@ -49,14 +50,12 @@ var (
 	errBoom = errors.New("boom")
 )
 
-// testCluster is nodes in this process, on real loopback sockets.
+// testCluster is nodes in this process: on clustertest's network inside a bubble, and otherwise on real loopback sockets.
 type testCluster struct {
-	t      *testing.T
-	secret string
-
-	mu    sync.Mutex
-	seeds []string
-	side  map[string]int // of a partition, by address
+	*clustertest.Network // nil on real sockets
+	t                    *testing.T
+	secret               string
+	seeds                []string
 }
 
 type node struct {
@@ -66,7 +65,17 @@ type node struct {
 }
 
 func newCluster(t *testing.T) *testCluster {
-	return &testCluster{t: t, secret: cluster.NewSecret(), side: map[string]int{}}
+	c := &testCluster{t: t, secret: cluster.NewSecret()}
+	if now := time.Now(); now == now.Round(0) { //nolint:staticcheck // only a bubble's clock has no monotonic reading
+		c.Network = clustertest.New(t)
+		c.Delay(100*time.Microsecond, 400*time.Microsecond) // so that a change finds messages on their way
+	}
+	return c
+}
+
+// virtual runs a subtest in a bubble.
+func virtual(t *testing.T, name string, test func(*testing.T)) {
+	t.Run(name, func(t *testing.T) { synctest.Test(t, test) })
 }
 
 // system returns a system that has yet to join.
@@ -87,26 +96,20 @@ func (c *testCluster) system(name string, opts ...actors.SystemOption) *node {
 }
 
 func (c *testCluster) tryJoin(n *node, changes ...func(*cluster.Config)) (err error) {
-	c.mu.Lock()
 	cfg := cluster.Config{Secret: c.secret, Seeds: slices.Clone(c.seeds), OnEvent: func(e cluster.Event) {
 		n.events.Add(fmt.Sprint(e.Member.Name, " ", e.Kind))
 	}}
-	c.mu.Unlock()
 	for _, change := range changes {
 		change(&cfg)
 	}
-	var own string
-	n.Node, err = cluster.Join(host.WithFirewall(bg, func(addr string) bool {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		return c.side[own] != c.side[addr]
-	}), n.System, cfg)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err == nil {
-		if own = n.Addr(); len(c.seeds) == 0 {
-			c.seeds = []string{own}
-		}
+	if c.Network != nil {
+		cfg.Seeds = append([]string{}, cfg.Seeds...) // nil would be every node, which leaves gossip nothing to find
+		n.Node, err = c.Join(n.System, cfg)
+	} else {
+		n.Node, err = cluster.Join(bg, n.System, cfg)
+	}
+	if err == nil && len(c.seeds) == 0 {
+		c.seeds = []string{n.Addr()}
 	}
 	return err
 }
@@ -123,16 +126,6 @@ func (c *testCluster) start(name string, changes ...func(*cluster.Config)) *node
 }
 
 func (c *testCluster) pair() (a, b *node) { return c.start("a"), c.start("b") }
-
-// isolate cuts the given nodes off from the others. With none, it heals.
-func (c *testCluster) isolate(nodes ...*node) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	clear(c.side)
-	for _, n := range nodes {
-		c.side[n.Addr()] = 1
-	}
-}
 
 func (n *node) names() string {
 	var names []string
@@ -152,7 +145,7 @@ func within(t *testing.T, d time.Duration) context.Context {
 	return ctx
 }
 
-// eventually polls, since sockets keep a synctest clock from moving.
+// eventually polls for a minute, real or virtual.
 func eventually[V any](t *testing.T, got func() V, want V) {
 	t.Helper()
 	for deadline := time.Now().Add(time.Minute); !reflect.DeepEqual(got(), want); time.Sleep(5 * time.Millisecond) {

@@ -10,12 +10,15 @@ import (
 	"net"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster"
 	"github.com/mailroom/mailroom/internal/check"
 )
+
+// All but the rotation run on real sockets.
 
 func TestBadConfigs(t *testing.T) {
 	c := newCluster(t)
@@ -69,20 +72,22 @@ func TestAClientWithoutTheSecretGetsNothing(t *testing.T) {
 }
 
 func TestTheSecretRotatesWithNoDowntime(t *testing.T) {
-	c, s := newCluster(t), newSequence(t)
-	a, b := c.start("a"), s.worker(c, "b")
-	stop := s.stream(a)
-	old, fresh := c.secret, cluster.NewSecret()
-	for _, step := range [][]string{{old, fresh}, {fresh, old}, {fresh}} {
-		for _, n := range []*node{a, b} {
-			check.OK(t, n.SetSecrets(step[0], step[1:]...))
-			s.progress("b")
+	synctest.Test(t, func(t *testing.T) {
+		c, s := newCluster(t), newSequence(t)
+		a, b := c.start("a"), s.worker(c, "b")
+		stop := s.stream(a)
+		old, fresh := c.secret, cluster.NewSecret()
+		for _, step := range [][]string{{old, fresh}, {fresh, old}, {fresh}} {
+			for _, n := range []*node{a, b} {
+				check.OK(t, n.SetSecrets(step[0], step[1:]...))
+				s.progress("b")
+			}
 		}
-	}
-	stop()
-	check.Is(t, c.tryJoin(c.system("old")), cluster.ErrRejected)
-	c.secret = fresh
-	check.Equal(t, c.start("d").names(), "a b d")
+		stop()
+		check.Is(t, c.tryJoin(c.system("old")), cluster.ErrRejected)
+		c.secret = fresh
+		check.Equal(t, c.start("d").names(), "a b d")
+	})
 }
 
 func ownTLS() *tls.Config {

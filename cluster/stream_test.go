@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"google.golang.org/protobuf/types/known/wrapperspb"
@@ -43,87 +44,95 @@ func backlog[T any](t *testing.T, a *node, to *actors.Ref[T], msgs []T) {
 }
 
 func TestEachMessageOfAStreamKeepsItsOwnIDAndSender(t *testing.T) {
-	a, b := newCluster(t).pair()
-	var kept check.Log[context.Context]
-	check.Must(actors.Subscribe(b.System, "keep", func(ctx context.Context, _ int) error { kept.Add(ctx); return nil }))
-	relay := check.Must(actors.Subscribe(a.System, "relay", func(ctx context.Context, _ string) error {
-		return check.Err(actors.PublishAll(ctx, a.System, upTo(500)))
-	}, actors.Local()))
-	check.Must(actors.PublishAll(bg, a.System, upTo(500)))
-	check.OK(t, relay.Tell(bg, "go"))
-	eventually(t, kept.Len, 1000)
-	ids := map[string]bool{}
-	for i, ctx := range kept.All() {
-		m := actors.MessageOf(ctx)
-		ids[m.ID] = true
-		check.Equal(t, m.Sender, []string{"", "relay"}[i/500])
-	}
-	check.Equal(t, len(ids), 1000)
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		var kept check.Log[context.Context]
+		check.Must(actors.Subscribe(b.System, "keep", func(ctx context.Context, _ int) error { kept.Add(ctx); return nil }))
+		relay := check.Must(actors.Subscribe(a.System, "relay", func(ctx context.Context, _ string) error {
+			return check.Err(actors.PublishAll(ctx, a.System, upTo(500)))
+		}, actors.Local()))
+		check.Must(actors.PublishAll(bg, a.System, upTo(500)))
+		check.OK(t, relay.Tell(bg, "go"))
+		eventually(t, kept.Len, 1000)
+		ids := map[string]bool{}
+		for i, ctx := range kept.All() {
+			m := actors.MessageOf(ctx)
+			ids[m.ID] = true
+			check.Equal(t, m.Sender, []string{"", "relay"}[i/500])
+		}
+		check.Equal(t, len(ids), 1000)
+	})
 }
 
 func TestAFailureInAStreamIsRetriedInPlaceAndThenDeadLettered(t *testing.T) {
-	a, b := newCluster(t).pair()
-	var got check.Log[int]
-	var ids check.Log[string]
-	ref := check.Must(actors.Subscribe(b.System, "work", func(ctx context.Context, n int) error {
-		got.Add(n)
-		switch m := actors.MessageOf(ctx); {
-		case n == 100 && m.Attempt == 1:
-			panic("once")
-		case n == 200:
-			ids.Add(m.ID)
-			return errBoom
-		}
-		return nil
-	}, actors.WithSupervisor(supervisor.Retry(2, supervisor.Delays(time.Millisecond)))))
-	backlog(t, a, ref, upTo(300))
-	eventually(t, a.Node.Stats, actors.Stats{Accepted: 300, Handled: 299, Dead: 1})
-	eventually(t, ref.Stats, actors.Stats{Accepted: 300, Handled: 299, Dead: 1})
-	check.Equal(t, got.All(), slices.Sorted(slices.Values(append(upTo(300), 100, 200))))
-	letter := b.letters()[0]
-	check.Equal(t, letter.Message, any(200))
-	check.Equal(t, ids.All(), []string{letter.ID, letter.ID})
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		var got check.Log[int]
+		var ids check.Log[string]
+		ref := check.Must(actors.Subscribe(b.System, "work", func(ctx context.Context, n int) error {
+			got.Add(n)
+			switch m := actors.MessageOf(ctx); {
+			case n == 100 && m.Attempt == 1:
+				panic("once")
+			case n == 200:
+				ids.Add(m.ID)
+				return errBoom
+			}
+			return nil
+		}, actors.WithSupervisor(supervisor.Retry(2, supervisor.Delays(time.Millisecond)))))
+		backlog(t, a, ref, upTo(300))
+		eventually(t, a.Node.Stats, actors.Stats{Accepted: 300, Handled: 299, Dead: 1})
+		eventually(t, ref.Stats, actors.Stats{Accepted: 300, Handled: 299, Dead: 1})
+		check.Equal(t, got.All(), slices.Sorted(slices.Values(append(upTo(300), 100, 200))))
+		letter := b.letters()[0]
+		check.Equal(t, letter.Message, any(200))
+		check.Equal(t, ids.All(), []string{letter.ID, letter.ID})
+	})
 }
 
 func TestAStreamIsAcknowledgedUpToItsRunningMessage(t *testing.T) {
-	a, b := newCluster(t).pair()
-	l := newLatch()
-	defer l.open()
-	ref := check.Must(actors.Subscribe(b.System, "work", func(ctx context.Context, n int) error {
-		if n == 10 {
-			l.wait(ctx)
-		}
-		return nil
-	}))
-	backlog(t, a, ref, upTo(100))
-	eventually(t, a.Node.Stats, actors.Stats{Accepted: 100, Handled: 10, Pending: 90})
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		l := newLatch()
+		defer l.open()
+		ref := check.Must(actors.Subscribe(b.System, "work", func(ctx context.Context, n int) error {
+			if n == 10 {
+				l.wait(ctx)
+			}
+			return nil
+		}))
+		backlog(t, a, ref, upTo(100))
+		eventually(t, a.Node.Stats, actors.Stats{Accepted: 100, Handled: 10, Pending: 90})
+	})
 }
 
 func TestAMessageOfAStreamIsNotAcknowledgedBeforeItsDetachedWork(t *testing.T) {
-	a, b := newCluster(t).pair()
-	l := newLatch()
-	defer l.open()
-	ref := check.Must(actors.Subscribe(b.System, "work", decorators.For[int]().FireAndForget(nil).MustBuild(func(ctx context.Context, n int) error {
-		if n == 10 {
-			l.wait(ctx)
-			return errBoom
-		}
-		return nil
-	})))
-	backlog(t, a, ref, upTo(100))
-	eventually(t, a.Node.Stats, actors.Stats{Accepted: 100, Handled: 99, Pending: 1})
-	l.open()
-	eventually(t, a.Node.Stats, actors.Stats{Accepted: 100, Handled: 99, Dead: 1})
-	eventually(t, ref.Stats, actors.Stats{Accepted: 100, Handled: 99, Dead: 1})
-	check.Equal(t, b.letters()[0].Message, any(10))
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		l := newLatch()
+		defer l.open()
+		ref := check.Must(actors.Subscribe(b.System, "work", decorators.For[int]().FireAndForget(nil).MustBuild(func(ctx context.Context, n int) error {
+			if n == 10 {
+				l.wait(ctx)
+				return errBoom
+			}
+			return nil
+		})))
+		backlog(t, a, ref, upTo(100))
+		eventually(t, a.Node.Stats, actors.Stats{Accepted: 100, Handled: 99, Pending: 1})
+		l.open()
+		eventually(t, a.Node.Stats, actors.Stats{Accepted: 100, Handled: 99, Dead: 1})
+		eventually(t, ref.Stats, actors.Stats{Accepted: 100, Handled: 99, Dead: 1})
+		check.Equal(t, b.letters()[0].Message, any(10))
+	})
 }
 
 func TestWhatIsLeftOfAStreamGoesToAnotherNode(t *testing.T) {
-	for name, end := range map[string]func(*node, *actors.Ref[int]){
-		"a stop runs out of time": func(_ *node, ref *actors.Ref[int]) { _ = ref.Stop(within(t, 50*time.Millisecond)) },
-		"the node is lost":        func(b *node, _ *actors.Ref[int]) { b.Crash() },
+	for name, end := range map[string]func(*testCluster, *actors.Ref[int]){
+		"a stop runs out of time": func(c *testCluster, ref *actors.Ref[int]) { _ = ref.Stop(within(c.t, 50*time.Millisecond)) },
+		"the node is lost":        func(c *testCluster, _ *actors.Ref[int]) { c.Kill("b") },
 	} {
-		t.Run(name, func(t *testing.T) {
+		virtual(t, name, func(t *testing.T) {
 			c := newCluster(t)
 			a, b := c.pair()
 			var stuck check.Log[string]
@@ -143,7 +152,7 @@ func TestWhatIsLeftOfAStreamGoesToAnotherNode(t *testing.T) {
 				check.True(t, m.Redelivered && (n == 10) == (m.ID == stuck.All()[0]), "%d came as %+v", n, m)
 				return record(&got)(ctx, n)
 			}))
-			end(b, ref)
+			end(c, ref)
 			eventually(t, a.Node.Stats, actors.Stats{Accepted: 1000, Handled: 1000})
 			check.Equal(t, got.All(), upTo(1000)[10:])
 			check.Equal(t, len(a.letters())+len(b.letters()), 0)
@@ -152,103 +161,113 @@ func TestWhatIsLeftOfAStreamGoesToAnotherNode(t *testing.T) {
 }
 
 func TestTheSendersDeadLettersOfAStreamHoldItsMessages(t *testing.T) {
-	a, b := newCluster(t).pair()
-	check.Must(actors.Subscribe(b.System, "work", nothing[int], actors.Paused()))
-	check.Must(actors.PublishAll(bg, a.System, upTo(600)))
-	stop, ok := errors.AsType[*actors.StopError](a.Shutdown(within(t, 100*time.Millisecond)))
-	check.True(t, ok, "Shutdown reported nothing")
-	var got []int
-	for _, letter := range stop.Letters {
-		n, _ := letter.Message.(int)
-		got = append(got, n)
-	}
-	check.Equal(t, got, upTo(600))
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		check.Must(actors.Subscribe(b.System, "work", nothing[int], actors.Paused()))
+		check.Must(actors.PublishAll(bg, a.System, upTo(600)))
+		stop, ok := errors.AsType[*actors.StopError](a.Shutdown(within(t, 100*time.Millisecond)))
+		check.True(t, ok, "Shutdown reported nothing")
+		var got []int
+		for _, letter := range stop.Letters {
+			n, _ := letter.Message.(int)
+			got = append(got, n)
+		}
+		check.Equal(t, got, upTo(600))
+	})
 }
 
 func TestAMessageOfAStreamThatCannotBeDecodedKeepsItsBytes(t *testing.T) {
-	a, b := newCluster(t).pair()
-	check.OK(t, errors.Join(actors.Register[int](a.System, "n"), actors.Register[int8](b.System, "n")))
-	var got check.Log[int8]
-	check.Must(actors.Subscribe(b.System, "work", record(&got)))
-	check.Must(actors.PublishAll(bg, a.System, slices.Repeat(upTo(130), 20)))
-	eventually(t, a.Node.Stats, actors.Stats{Accepted: 2600, Handled: 2560, Dead: 40})
-	for i, n := range got.All() {
-		check.Equal(t, int(n), i%128)
-	}
-	for i, letter := range b.letters() {
-		raw, _ := letter.Message.(actors.Undecoded)
-		check.Equal(t, string(raw.Body), strconv.Itoa(128+i%2))
-	}
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		check.OK(t, errors.Join(actors.Register[int](a.System, "n"), actors.Register[int8](b.System, "n")))
+		var got check.Log[int8]
+		check.Must(actors.Subscribe(b.System, "work", record(&got)))
+		check.Must(actors.PublishAll(bg, a.System, slices.Repeat(upTo(130), 20)))
+		eventually(t, a.Node.Stats, actors.Stats{Accepted: 2600, Handled: 2560, Dead: 40})
+		for i, n := range got.All() {
+			check.Equal(t, int(n), i%128)
+		}
+		for i, letter := range b.letters() {
+			raw, _ := letter.Message.(actors.Undecoded)
+			check.Equal(t, string(raw.Body), strconv.Itoa(128+i%2))
+		}
+	})
 }
 
 func TestRandomStreamsArriveWholeAndInOrder(t *testing.T) {
-	for seed := range uint64(4) {
-		random, c := rand.New(rand.NewPCG(seed, 0)), newCluster(t)
-		a := c.start("a", func(cfg *cluster.Config) { cfg.WindowMessages = []int{100, 10_000}[seed%2] })
-		b, other := c.start("b"), c.start("c")
-		var logs [3]check.Log[string]
-		subscribe := func(i int, on *node, opts ...actors.Option) {
-			check.Must(actors.Subscribe(on.System, "s"+strconv.Itoa(i), func(_ context.Context, m *wrapperspb.StringValue) error {
-				logs[i].Add(m.GetValue())
-				return nil
-			}, opts...))
-		}
-		subscribe(0, b, actors.WithMailbox(mailbox.Capacity(1+random.IntN(300))))
-		subscribe(1, other, actors.EveryNode())
-		subscribe(2, other, actors.WithMailbox(mailbox.Priorities(2)))
-		var sent []string
-		for i := range 3000 {
-			text, opts := strconv.Itoa(i), []actors.SendOption(nil)
-			switch random.IntN(200) {
-			case 0:
-				text = ""
-			case 1, 2:
-				text += strings.Repeat("x", random.IntN(5000))
-			case 3:
-				opts = append(opts, actors.Header("h", text))
-			case 4:
-				a.BreakConnections()
+	synctest.Test(t, func(t *testing.T) {
+		for seed := range uint64(4) {
+			random, c := rand.New(rand.NewPCG(seed, 0)), newCluster(t)
+			a := c.start("a", func(cfg *cluster.Config) { cfg.WindowMessages = []int{100, 10_000}[seed%2] })
+			b, other := c.start("b"), c.start("c")
+			var logs [3]check.Log[string]
+			subscribe := func(i int, on *node, opts ...actors.Option) {
+				check.Must(actors.Subscribe(on.System, "s"+strconv.Itoa(i), func(_ context.Context, m *wrapperspb.StringValue) error {
+					logs[i].Add(m.GetValue())
+					return nil
+				}, opts...))
 			}
-			sent = append(sent, text)
-			check.OK(t, actors.Publish(bg, a.System, wrapperspb.String(text), opts...))
+			subscribe(0, b, actors.WithMailbox(mailbox.Capacity(1+random.IntN(300))))
+			subscribe(1, other, actors.EveryNode())
+			subscribe(2, other, actors.WithMailbox(mailbox.Priorities(2)))
+			var sent []string
+			for i := range 3000 {
+				text, opts := strconv.Itoa(i), []actors.SendOption(nil)
+				switch random.IntN(200) {
+				case 0:
+					text = ""
+				case 1, 2:
+					text += strings.Repeat("x", random.IntN(5000))
+				case 3:
+					opts = append(opts, actors.Header("h", text))
+				case 4:
+					c.Break("a")
+				}
+				sent = append(sent, text)
+				check.OK(t, actors.Publish(bg, a.System, wrapperspb.String(text), opts...))
+			}
+			eventually(t, a.Node.Stats, actors.Stats{Accepted: 9000, Handled: 9000})
+			for i := range logs {
+				check.True(t, slices.Equal(logs[i].All(), sent), "seed %d: subscription %d got other messages than were sent", seed, i)
+			}
 		}
-		eventually(t, a.Node.Stats, actors.Stats{Accepted: 9000, Handled: 9000})
-		for i := range logs {
-			check.True(t, slices.Equal(logs[i].All(), sent), "seed %d: subscription %d got other messages than were sent", seed, i)
-		}
-	}
+	})
 }
 
 func TestTheEndOfALongStreamArrivesWithNothingBehindIt(t *testing.T) {
-	a, b := newCluster(t).pair()
-	var next atomic.Int64
-	check.Must(actors.Subscribe(b.System, "count", func(_ context.Context, m *wrapperspb.Int64Value) error {
-		check.Equal(t, m.GetValue(), next.Add(1)-1)
-		return nil
-	}))
-	for sent := int64(0); sent < 100_000; {
-		for range 9973 {
-			check.OK(t, actors.Publish(bg, a.System, wrapperspb.Int64(sent)))
-			sent++
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		var next atomic.Int64
+		check.Must(actors.Subscribe(b.System, "count", func(_ context.Context, m *wrapperspb.Int64Value) error {
+			check.Equal(t, m.GetValue(), next.Add(1)-1)
+			return nil
+		}))
+		for sent := int64(0); sent < 100_000; {
+			for range 9973 {
+				check.OK(t, actors.Publish(bg, a.System, wrapperspb.Int64(sent)))
+				sent++
+			}
+			eventually(t, a.Node.Stats, actors.Stats{Accepted: sent, Handled: sent})
 		}
-		eventually(t, a.Node.Stats, actors.Stats{Accepted: sent, Handled: sent})
-	}
+	})
 }
 
 func TestAStreamGivesBackAllItsRoomInTheWindow(t *testing.T) {
-	c := newCluster(t)
-	a, b := c.start("a", func(cfg *cluster.Config) { cfg.WindowBytes = 1000 * len("7relay") }), c.start("b")
-	ref := check.Must(actors.Subscribe(b.System, "work", nothing[int]))
-	relay := check.Must(actors.Subscribe(a.System, "relay", func(ctx context.Context, _ string) error {
-		return check.Err(actors.PublishAll(ctx, a.System, slices.Repeat([]int{7}, 3000)))
-	}, actors.Local()))
-	check.OK(t, relay.Tell(bg, "go", actors.Confirm()))
-	eventually(t, a.Node.Stats, actors.Stats{Accepted: 3000, Handled: 3000})
-	ref.Pause()
-	check.OK(t, relay.Tell(bg, "go"))
-	eventually(t, func() int64 { return ref.Stats().Pending }, 1000)
-	check.Equal(t, a.Node.Stats().Pending, 1000)
-	ref.Resume()
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		a, b := c.start("a", func(cfg *cluster.Config) { cfg.WindowBytes = 1000 * len("7relay") }), c.start("b")
+		ref := check.Must(actors.Subscribe(b.System, "work", nothing[int]))
+		relay := check.Must(actors.Subscribe(a.System, "relay", func(ctx context.Context, _ string) error {
+			return check.Err(actors.PublishAll(ctx, a.System, slices.Repeat([]int{7}, 3000)))
+		}, actors.Local()))
+		check.OK(t, relay.Tell(bg, "go", actors.Confirm()))
+		eventually(t, a.Node.Stats, actors.Stats{Accepted: 3000, Handled: 3000})
+		ref.Pause()
+		check.OK(t, relay.Tell(bg, "go"))
+		eventually(t, func() int64 { return ref.Stats().Pending }, 1000)
+		check.Equal(t, a.Node.Stats().Pending, 1000)
+		ref.Resume()
+	})
 }
 
 // knot is a value that its unmarshaler makes point to itself.
@@ -265,16 +284,18 @@ func (k *knot) UnmarshalJSON(data []byte) error {
 }
 
 func TestWhatAnUnmarshalerHasFilledInStaysAsItIs(t *testing.T) {
-	a, b := newCluster(t).pair()
-	var got check.Log[int]
-	ref := check.Must(actors.Subscribe(b.System, "work", func(_ context.Context, k knot) error { got.Add(k.self.n); return nil }))
-	knots := make([]knot, 200)
-	for i := range knots {
-		knots[i].n = i
-	}
-	backlog(t, a, ref, knots)
-	eventually(t, got.Len, 200)
-	check.Equal(t, got.All(), upTo(200))
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		var got check.Log[int]
+		ref := check.Must(actors.Subscribe(b.System, "work", func(_ context.Context, k knot) error { got.Add(k.self.n); return nil }))
+		knots := make([]knot, 200)
+		for i := range knots {
+			knots[i].n = i
+		}
+		backlog(t, a, ref, knots)
+		eventually(t, got.Len, 200)
+		check.Equal(t, got.All(), upTo(200))
+	})
 }
 
 func TestRequestsAreAnsweredWithAndWithoutPolling(t *testing.T) {
@@ -298,7 +319,7 @@ var mailboxes = map[string]actors.Option{
 func TestAHandlerThatAStopHasDisownedCannotAcknowledge(t *testing.T) {
 	const subscriptions = 20
 	for name, withMailbox := range mailboxes {
-		t.Run(name, func(t *testing.T) {
+		virtual(t, name, func(t *testing.T) {
 			a, b := newCluster(t).pair()
 			var running atomic.Int64
 			for i := range subscriptions {
@@ -322,7 +343,7 @@ func TestAHandlerThatAStopHasDisownedCannotAcknowledge(t *testing.T) {
 
 func TestARetryOfDetachedWorkHoldsTheRestOfAStream(t *testing.T) {
 	for name, withMailbox := range mailboxes {
-		t.Run(name, func(t *testing.T) {
+		virtual(t, name, func(t *testing.T) {
 			a, b := newCluster(t).pair()
 			second, proceed := make(chan struct{}), make(chan struct{})
 			failLater := decorators.For[int]().FireAndForget(nil).MustBuild(func(context.Context, int) error {
@@ -351,19 +372,21 @@ func TestARetryOfDetachedWorkHoldsTheRestOfAStream(t *testing.T) {
 }
 
 func TestInstancesTakeTurnsWhileAnotherSubscriptionIsAway(t *testing.T) {
-	c := newCluster(t)
-	a, b := c.pair()
-	other, away := c.start("c"), c.start("d")
-	refs := []*actors.Ref[int]{
-		check.Must(actors.Subscribe(b.System, "work", nothing[int])),
-		check.Must(actors.Subscribe(other.System, "work", nothing[int])),
-	}
-	check.Must(actors.Subscribe(away.System, "audit", nothing[int]))
-	check.OK(t, away.Close())
-	for n := range int64(40) {
-		check.OK(t, actors.Publish(bg, a.System, int(n)))
-		eventually(t, func() int64 { return a.Node.Stats().Handled }, n+1)
-	}
-	x, y := refs[0].Stats().Handled, refs[1].Stats().Handled
-	check.True(t, min(x, y) >= 10, "the two instances got %d and %d", x, y)
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		a, b := c.pair()
+		other, away := c.start("c"), c.start("d")
+		refs := []*actors.Ref[int]{
+			check.Must(actors.Subscribe(b.System, "work", nothing[int])),
+			check.Must(actors.Subscribe(other.System, "work", nothing[int])),
+		}
+		check.Must(actors.Subscribe(away.System, "audit", nothing[int]))
+		check.OK(t, away.Close())
+		for n := range int64(40) {
+			check.OK(t, actors.Publish(bg, a.System, int(n)))
+			eventually(t, func() int64 { return a.Node.Stats().Handled }, n+1)
+		}
+		x, y := refs[0].Stats().Handled, refs[1].Stats().Handled
+		check.True(t, min(x, y) >= 10, "the two instances got %d and %d", x, y)
+	})
 }
