@@ -44,19 +44,17 @@ var ErrRemembered = errors.New("mailroom: already handled")
 
 // Post accepts or refuses a message. If it must wait for room, Post puts its sender in line and returns that wait.
 func (m *Mailbox[T]) Post(msg T, a *Arrival) (wait *Waiter, err error) {
-	if c := m.config; c.OrderKey != nil || c.DedupKey != nil || c.Filters != nil {
+	if m.hasKeys {
 		if err := m.findKeys(msg, a); err != nil {
 			return nil, err
 		}
 	}
 	m.mu.Lock()
 	var lack shortage
-	switch {
-	case !m.state.admits(a.From, a.IsInside):
-		err = m.errStopped()
-	case a.Due != 0 && m.state.isDraining():
-		err = m.errDraining()
-	default:
+	if m.state.IsRefusing || m.state.isDraining() {
+		err = m.refusal(a)
+	}
+	if err == nil {
 		lack, err = m.admit(msg, a)
 	}
 	if lack != lacksNothing {
@@ -66,8 +64,14 @@ func (m *Mailbox[T]) Post(msg T, a *Arrival) (wait *Waiter, err error) {
 	return wait, err
 }
 
-func (m *Mailbox[T]) errDraining() error {
-	return fmt.Errorf("%w: %q is draining, and takes no message for later", sentinel.ErrStopped, m.owner.Name())
+// refusal returns why a mailbox that is stopping cannot take a message, or nil.
+func (m *Mailbox[T]) refusal(a *Arrival) error {
+	if !m.state.admits(a.From, a.IsInside) {
+		return m.errStopped()
+	} else if a.Due != 0 {
+		return fmt.Errorf("%w: %q is draining, and takes no message for later", sentinel.ErrStopped, m.owner.Name())
+	}
+	return nil
 }
 
 // PostAny is Post for a sender that lacks the message's static type.
@@ -98,6 +102,7 @@ func (m *Mailbox[T]) EntityKey(msg any) (key string, err error) {
 
 func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 	c, k, t := m.config, &a.keys, a.Ticket
+	*k = keys{}
 	err := guard.Call(func() error {
 		for _, filter := range c.Filters {
 			k.isUnwanted = k.isUnwanted || !a.IsRepeat && !filter.Match(a.Meta.Header(filter.Name))
@@ -141,35 +146,39 @@ func (m *Mailbox[T]) errLacks(lack shortage, key string) error {
 // admit accepts, drops or refuses a message, or else says what it must wait for.
 // A sender that has waited calls it from the front of the line for room.
 func (m *Mailbox[T]) admit(msg T, a *Arrival) (shortage, error) {
-	if a.keys.isUnwanted {
-		return lacksNothing, m.dropDuplicate(nil, a.Ticket)
-	} else if a.keys.dedup.IsSet() && !a.IsRepeat {
-		if original, is := m.originalOf(a.keys.dedup); is {
+	var l *lane[T]
+	if m.hasKeys {
+		if original, is := m.isDuplicate(a); is {
 			return lacksNothing, m.dropDuplicate(original, a.Ticket)
+		} else if a.keys.order != "" {
+			l = m.more.lanes[a.keys.order]
 		}
 	}
-	var l *lane[T]
-	if a.keys.order != "" {
-		l = m.more.lanes[a.keys.order]
-	}
-	if lack := m.shortageFor(a, l); lack != lacksNothing {
-		switch rule := m.config.Overflow; {
-		case a.Due != 0:
-			return lacksNothing, fmt.Errorf("%w: %q holds %d messages for later; see mailbox.MaxScheduled",
-				sentinel.ErrMailboxFull, m.owner.Name(), m.config.MaxScheduled)
-		case (rule == Wait || a.Ticket.mustBeKept()) && !a.NoWait:
-			return lack, nil
-		case rule == Wait || rule == Reject || a.Ticket.mustBeKept():
-			return lacksNothing, m.errLacks(lack, a.keys.order)
-		case rule == DropNewest || !m.dropOldest():
-			m.ledger.countPassing(dropped)
-			a.Ticket.end(m.errLacks(lack, a.keys.order))
-			return lacksNothing, nil
-		case l != nil:
-			l = m.more.lanes[a.keys.order] // the oldest may have been its last
+	if m.size >= m.config.Capacity || m.hasWaits || l != nil || a.Due != 0 { // or nothing can be short
+		if lack := m.shortageFor(a, l); lack != lacksNothing {
+			return m.overflow(msg, a, lack)
 		}
 	}
 	m.accept(msg, a, l)
+	return lacksNothing, nil
+}
+
+// overflow applies the rule for a full mailbox.
+func (m *Mailbox[T]) overflow(msg T, a *Arrival, lack shortage) (shortage, error) {
+	switch rule := m.config.Overflow; {
+	case a.Due != 0:
+		return lacksNothing, fmt.Errorf("%w: %q holds %d messages for later; see mailbox.MaxScheduled",
+			sentinel.ErrMailboxFull, m.owner.Name(), m.config.MaxScheduled)
+	case (rule == Wait || a.Ticket.mustBeKept()) && !a.NoWait:
+		return lack, nil
+	case rule == Wait || rule == Reject || a.Ticket.mustBeKept():
+		return lacksNothing, m.errLacks(lack, a.keys.order)
+	case rule == DropNewest || !m.dropOldest():
+		m.ledger.countPassing(dropped)
+		a.Ticket.end(m.errLacks(lack, a.keys.order))
+	default:
+		m.accept(msg, a, m.more.lanes[a.keys.order]) // the oldest may have been the last of its lane
+	}
 	return lacksNothing, nil
 }
 
@@ -221,15 +230,18 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 	}
 	var s slot[T] // see [slot.set]
 	s.msg, s.meta, s.ticket, s.rank = msg, a.Meta, a.Ticket, rankOf(level, 0)
-	if a.keys.order != "" {
+	if m.hasKeys && a.keys.order != "" {
 		s.lane = m.joinLane(l, a.keys.order)
 	}
-	if s.ticket == nil && (a.keys.dedup.IsSet() || c.Overflow == DropOldest) {
+	if s.ticket == nil && (m.hasKeys && a.keys.dedup.IsSet() || c.Overflow == DropOldest) {
 		s.ticket = fromPool[Ticket](&m.pools.tickets)
 		s.ticket.isPrivate = c.Overflow != DropOldest
 	}
 	if s.ticket != nil {
-		m.track(&s).dedupKey = a.keys.dedup
+		m.track(&s)
+		if m.hasKeys {
+			s.ticket.dedupKey = a.keys.dedup
+		}
 		m.claim(s.ticket, a.IsRepeat)
 		s.ticket.addWaiter(s.ticket.own)
 	}

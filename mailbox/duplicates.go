@@ -1,9 +1,11 @@
 package mailbox
 
-import "github.com/mailroom/mailroom/internal/keyset"
-
-// originalOf reports whether a message with this dedup key is a duplicate. It returns the original if that is unfinished.
-func (m *Mailbox[T]) originalOf(key keyset.Key) (original *Ticket, is bool) {
+// isDuplicate reports whether a message is one, or is dropped by a filter. It returns the original if that is unfinished.
+func (m *Mailbox[T]) isDuplicate(a *Arrival) (original *Ticket, is bool) {
+	key := a.keys.dedup
+	if !key.IsSet() || a.IsRepeat {
+		return nil, a.keys.isUnwanted
+	}
 	claims := m.more.claims
 	if t, ok := claims.Owner(key); ok {
 		return t, true

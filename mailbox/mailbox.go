@@ -100,6 +100,8 @@ type Mailbox[T any] struct {
 	soloRuns   bool  // a message that must run alone is running
 	hasChanged bool  // since the Owner was last told
 	allowsSpan bool  // see [worker.span]
+	hasKeys    bool  // to order, dedup or filter by
+	hasWaits   bool  // a sender or a message may be waiting for room or for a time
 
 	workers  *worker[T]
 	spanning *worker[T]
@@ -157,6 +159,7 @@ func New[T any](p Parts[T]) (*Mailbox[T], error) {
 	m := &Mailbox[T]{env: p.Env, pools: p.Pools, config: c, supervisor: p.Supervisor, owner: p.Owner, handle: p.Handle}
 	m.maxWorkers = int32(min(max(c.Workers, 1), 1<<30))
 	m.allowsSpan = c.Workers <= 1 && c.Levels == 1 && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 && !p.Supervisor.WatchesSuccess()
+	m.hasKeys = c.OrderKey != nil || c.DedupKey != nil || c.Filters != nil
 	if c.OrderKey == nil && c.DedupKey == nil && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 {
 		return m, nil
 	}
@@ -184,7 +187,7 @@ func (m *Mailbox[T]) unlockAndAct() {
 	tell := m.hasChanged && m.state.IsWatched
 	m.hasChanged = false
 	var w *worker[T]
-	if m.more != nil && m.more.hasWaits() || m.needsWorker() {
+	if m.hasWaits || m.needsWorker() {
 		w = m.act()
 	}
 	m.mu.Unlock()
@@ -194,11 +197,6 @@ func (m *Mailbox[T]) unlockAndAct() {
 	if tell {
 		m.owner.Changed()
 	}
-}
-
-// hasWaits reports whether a sender or a message waits for room or for a time.
-func (x *extras[T]) hasWaits() bool {
-	return x.timerAt != 0 || x.senders.Len()+len(x.keySenders)+x.nScheduled+x.held.len() > 0
 }
 
 // needsWorker reports whether another may start, and none is about to look for work.
@@ -223,8 +221,9 @@ func (m *Mailbox[T]) act() (added *worker[T]) {
 			wakeAt = min(wakeAt, at)
 		}
 	}
-	if m.more != nil {
+	if x := m.more; x != nil {
 		m.setTimer(wakeAt)
+		m.hasWaits = x.timerAt != 0 || x.senders.Len()+len(x.keySenders)+x.nScheduled+x.held.len() > 0
 	}
 	return added
 }

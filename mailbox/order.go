@@ -58,20 +58,23 @@ type line[T any] struct {
 func (l *line[T]) front() *slot[T] { return &l.head.slots[l.first] }
 func (l *line[T]) back() *slot[T]  { return &l.tail.slots[l.end-1] }
 
-// grow returns a new slot at the back.
-func (l *line[T]) grow(spare *sync.Pool) *slot[T] {
+func (l *line[T]) push(s *slot[T], spare *sync.Pool) {
 	if l.tail == nil || l.end == chunkSize {
-		next := fromPool[chunk[T]](spare)
-		if l.tail == nil {
-			l.head = next
-		} else {
-			l.tail.next = next
-		}
-		l.tail, l.end = next, 0
+		l.extend(spare)
 	}
+	l.tail.slots[l.end].set(s)
 	l.end++
 	l.length++
-	return l.back()
+}
+
+func (l *line[T]) extend(spare *sync.Pool) {
+	next := fromPool[chunk[T]](spare)
+	if l.tail == nil {
+		l.head = next
+	} else {
+		l.tail.next = next
+	}
+	l.tail, l.end = next, 0
 }
 
 // drop removes n slots from the front.
@@ -128,7 +131,7 @@ func (o *order[T]) before(a, b *slot[T]) bool {
 
 func (o *order[T]) push(s *slot[T], spare *sync.Pool) {
 	if o.line.length == 0 || o.before(o.line.back(), s) {
-		*o.line.grow(spare) = *s
+		o.line.push(s, spare)
 		return
 	}
 	o.heap = append(o.heap, *s)
@@ -199,7 +202,7 @@ func (o *order[T]) filter(keep func(*slot[T]) bool, spare *sync.Pool) {
 	*o = order[T]{byTime: o.byTime}
 	old.line.each(func(s *slot[T]) {
 		if keep(s) {
-			*o.line.grow(spare) = *s
+			o.line.push(s, spare)
 		}
 	})
 	for i := range old.heap {

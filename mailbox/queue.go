@@ -35,7 +35,7 @@ func (m *Mailbox[T]) lineUp(s *slot[T]) {
 func (m *Mailbox[T]) makeReady(s *slot[T], goesLast bool) {
 	s.ticket.enter(ready)
 	if line := &m.ready.line; goesLast && (line.length == 0 || line.back().rank>>seqBits <= s.rank>>seqBits) {
-		line.grow(&m.pools.chunks).set(s)
+		line.push(s, &m.pools.chunks)
 	} else {
 		m.interruptSpan()
 		m.ready.push(s, &m.pools.chunks)
@@ -60,14 +60,14 @@ func (m *Mailbox[T]) leaveReady(l *lane[T]) {
 }
 
 func (m *Mailbox[T]) hold(s *slot[T], why phase, until clock.Time) {
-	s.at = until
+	s.at, m.hasWaits = until, true
 	s.ticket.enter(why)
 	m.extras().held.push(s, &m.pools.chunks)
 }
 
 // schedule keeps a message that was sent for later. It takes no room until it is due.
 func (m *Mailbox[T]) schedule(s *slot[T], due clock.Time) {
-	s.at = due
+	s.at, m.hasWaits = due, true
 	if m.config.Delay > 0 {
 		s.at = max(due, m.env.Clock.Now().Add(m.config.Delay))
 	}

@@ -26,6 +26,7 @@ func senderAt(e *list.Element) *sender { return e.Value.(*sender) } //nolint:for
 func (m *Mailbox[T]) addSender(msg T, given *Arrival, lack shortage) *Waiter {
 	a := *given // so that only a sender which waits has it on the heap
 	m.extras().nSenders++
+	m.hasWaits = true
 	a.number = m.more.nSenders
 	s := &sender{from: a.From, isInside: a.IsInside, key: a.keys.order, number: a.number, admit: func() (shortage, error) { return m.admit(msg, &a) }}
 	s.init(m.env, a.From)

@@ -1,6 +1,7 @@
 package router
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,8 +22,7 @@ func Send[T any](ctx context.Context, sys *System, to *Actor, msg T, opts []Send
 	if err := s.begin(ctx, sys, opts); err != nil {
 		return err
 	}
-	_, err := sendToOne(ctx, &s, to, msg, make([]leg, 0, 1))
-	return err
+	return sendToOne(ctx, &s, to, msg, new(leg))
 }
 
 // Request is Send that waits for a reply.
@@ -33,7 +33,8 @@ func Request[R, Q any](ctx context.Context, sys *System, to *Actor, req Q, opts 
 	}
 	r := mailbox.NewRequest[R]()
 	s.want, s.call, s.reply = transport.Reply, &r.Call, reflect.TypeFor[R]()
-	switch l, err := sendToOne(ctx, &s, to, req, make([]leg, 0, 1)); {
+	var l leg
+	switch err := sendToOne(ctx, &s, to, req, &l); {
 	case err != nil:
 		return zero, err
 	case l.remote == nil:
@@ -45,25 +46,28 @@ func Request[R, Q any](ctx context.Context, sys *System, to *Actor, req Q, opts 
 	}
 }
 
-// sendToOne returns the leg by which the message went, if that had more to do than accept it. room is memory for that.
-func sendToOne[T any](ctx context.Context, s *sending, to *Actor, msg T, room []leg) (*leg, error) {
-	local, err := findOne(s, to, msg)
+// sendToOne returns once the message is accepted or, if its sender wants that, has ended. It goes by the leg l.
+func sendToOne[T any](ctx context.Context, s *sending, to *Actor, msg T, l *leg) (err error) {
+	if to == nil || to.route.isInterface || to.remote != nil {
+		l.to, err = findOne(s, to, msg)
+	} else {
+		l.to, s.route = to, to.route
+	}
+	if err == nil && s.needsPlan() {
+		err = s.planOne(ctx, l, msg)
+	}
 	if err != nil {
-		return nil, err
+		return err
 	}
-	legs, err := dispatch(ctx, s, transport.Handler, local, msg, room)
-	if err != nil || len(legs) == 0 {
-		return nil, err
+	if start(ctx, s, l, msg); !l.isAccepted() {
+		awaitRoom(ctx, s, l, msg)
+		s.awaitOutcome(ctx, l)
 	}
-	s.awaitOutcome(ctx, &legs[0])
-	return &legs[0], legs[0].err
+	return l.err
 }
 
 // findOne gives s its route, and returns the actor of this process that the message may be for, if there is one.
-func findOne[T any](s *sending, to *Actor, msg T) (local []*Actor, err error) {
-	if s.address.only != "" {
-		return nil, sentinel.Invalidf("OnlyFor: only a Publish can take it")
-	}
+func findOne[T any](s *sending, to *Actor, msg T) (local *Actor, err error) {
 	if to != nil {
 		s.route = to.route
 		if to.route.isInterface && any(msg) != nil {
@@ -72,22 +76,21 @@ func findOne[T any](s *sending, to *Actor, msg T) (local []*Actor, err error) {
 		if to.remote != nil {
 			return nil, to.remote.carry(s, to)
 		}
-		return to.self[:], nil
+		return to, nil
 	}
 	if s.route, err = routeOf(s.sys, msg); err != nil {
 		return nil, err
 	}
-	local, s.via = s.route.Targets().Handlers, s.route.Transport()
-	switch {
-	case s.via != nil && s.sys.refuses(s.from):
+	handlers := s.route.Targets().Handlers
+	switch s.via = s.route.Transport(); {
+	case s.via != nil && s.sys.refuses(s.From):
 		return nil, s.sys.tree.ErrClosing()
-	case len(local) > 1 || len(local) == 0 && s.via == nil:
-		if err := s.checkAddress(); err != nil {
-			return nil, err
-		}
-		return nil, s.route.errHandlers(local)
+	case len(handlers) == 1:
+		return handlers[0], nil
+	case len(handlers) > 1 || s.via == nil:
+		return nil, cmp.Or(s.checkAddress(), s.route.errHandlers(handlers))
 	}
-	return local, nil
+	return nil, nil
 }
 
 // Publish gives each of msgs, in order, to every subscription to its type. It returns how many came before one
@@ -96,12 +99,12 @@ func Publish[T any](ctx context.Context, sys *System, msgs []T, opts []SendOptio
 	var s sending
 	if err := s.begin(ctx, sys, opts); err != nil {
 		return 0, err, nil
-	} else if sys.refuses(s.from) {
+	} else if sys.refuses(s.From) {
 		return 0, sys.tree.ErrClosing(), nil
 	}
 	s.address.isCopied, s.address.insists = true, s.address.only != ""
 	var awaited []leg
-	for meta := s.meta; accepted < len(msgs) && refusal == nil; s.meta = meta {
+	for meta := s.Meta; accepted < len(msgs) && refusal == nil; s.Meta = meta {
 		if s.route, refusal = routeOf(sys, msgs[accepted]); refusal == nil {
 			s.via = s.route.Transport()
 			awaited, refusal = publish(ctx, &s, s.route.Targets().Subscribers, msgs[accepted], awaited)
@@ -117,7 +120,7 @@ func Publish[T any](ctx context.Context, sys *System, msgs []T, opts []SendOptio
 func publish[T any](ctx context.Context, s *sending, local []*Actor, msg T, awaited []leg) ([]leg, error) {
 	s.reached = 0
 	var few [2]leg
-	legs, err := dispatch(ctx, s, transport.Subscription, local, msg, few[:0])
+	legs, err := dispatch(ctx, s, local, msg, few[:0])
 	if err != nil {
 		return awaited, err
 	}

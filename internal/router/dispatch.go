@@ -21,6 +21,11 @@ type leg struct {
 	err    error
 }
 
+// isAccepted reports whether a leg that has started has nothing more to wait for.
+func (l *leg) isAccepted() bool {
+	return l.err == nil && l.room == nil && l.call == nil && l.remote == nil
+}
+
 type remoteLeg struct {
 	queue   transport.Queue
 	copy    *registry.Wire // if it is for AlsoTo
@@ -36,10 +41,10 @@ type remoteLeg struct {
 //
 // It appends to legs those that have failed or have an outcome to wait for, and may count the others in s.reached.
 // If it returns an error, it has sent nothing.
-func dispatch[T any](ctx context.Context, s *sending, kind transport.Kind, local []*Actor, msg T, legs []leg) ([]leg, error) {
+func dispatch[T any](ctx context.Context, s *sending, local []*Actor, msg T, legs []leg) ([]leg, error) {
 	if s.needsPlan() {
 		var err error
-		if local, legs, err = s.plan(ctx, kind, local, msg, legs); err != nil {
+		if local, legs, err = s.plan(ctx, transport.Subscription, local, msg, legs); err != nil {
 			return nil, err
 		}
 	}
@@ -49,20 +54,23 @@ func dispatch[T any](ctx context.Context, s *sending, kind transport.Kind, local
 	for _, to := range local {
 		l := leg{to: to}
 		start(ctx, s, &l, msg)
-		if l.err == nil && l.room == nil && l.call == nil {
+		if l.isAccepted() {
 			s.reached++
 		} else {
 			legs = append(legs, l)
 		}
 	}
 	for i := range legs {
-		l := &legs[i]
-		s.awaitRoom(ctx, l)
-		if l.err != nil && s.via != nil && l.to != nil && errors.Is(l.err, sentinel.ErrStopped) {
-			s.reroute(ctx, l, msg)
-		}
+		awaitRoom(ctx, s, &legs[i], msg)
 	}
 	return legs, nil
+}
+
+func awaitRoom[T any](ctx context.Context, s *sending, l *leg, msg T) {
+	s.awaitRoom(ctx, l)
+	if l.err != nil && s.via != nil && l.to != nil && errors.Is(l.err, sentinel.ErrStopped) {
+		s.reroute(ctx, l, msg)
+	}
 }
 
 // start does not block.
@@ -71,16 +79,16 @@ func start[T any](ctx context.Context, s *sending, l *leg, msg T) {
 		r.sending, l.err = r.queue.Put(r.message)
 		return
 	}
-	a := mailbox.Arrival{From: s.from, Meta: s.meta, Due: s.due, Priority: s.priority}
+	s.Ticket = nil
 	if s.want != transport.Nothing || l.done != nil {
-		if a.Ticket, l.err = s.follow(ctx, l); l.err != nil {
+		if s.Ticket, l.err = s.follow(ctx, l); l.err != nil {
 			return
 		}
 	}
 	if box, ok := l.to.Mailbox().(*mailbox.Mailbox[T]); ok && !s.address.isResent {
-		l.room, l.err = box.Post(msg, &a)
+		l.room, l.err = box.Post(msg, &s.Arrival)
 	} else {
-		l.room, l.err = s.postAny(l.to, msg, a)
+		l.room, l.err = s.postAny(l.to, msg)
 	}
 }
 
@@ -97,18 +105,18 @@ func (s *sending) follow(ctx context.Context, l *leg) (*mailbox.Ticket, error) {
 	default:
 		l.call = new(mailbox.Call)
 	}
-	l.call.Begin(ctx, &s.sys.env, s.from, s.timeLimit(), s.want == transport.Settlement)
+	l.call.Begin(ctx, &s.sys.env, s.From, s.timeLimit(), s.want == transport.Settlement)
 	l.call.Ticket.OnDone = l.done
 	return &l.call.Ticket, nil
 }
 
-func (s *sending) postAny(to *Actor, msg any, a mailbox.Arrival) (*mailbox.Waiter, error) {
-	if fresh, err := s.meta.Fresh(); err != nil {
+func (s *sending) postAny(to *Actor, msg any) (*mailbox.Waiter, error) {
+	if fresh, err := s.Meta.Fresh(); err != nil {
 		return nil, err
 	} else if fresh != nil { // each actor gets its own, as it would from a carrier
 		msg = fresh
 	}
-	return to.Mailbox().PostAny(msg, a)
+	return to.Mailbox().PostAny(msg, s.Arrival)
 }
 
 // remoteStall is how long a handler waits for a remote queue that does not move.
@@ -121,7 +129,7 @@ func (s *sending) awaitRoom(ctx context.Context, l *leg) {
 	case l.room != nil:
 		l.err = l.room.Result(ctx)
 	case r == nil || r.sending == nil:
-	case s.from.IsRunning():
+	case s.From.IsRunning():
 		l.err = r.sending.Accepted(ctx, remoteStall)
 	default:
 		l.err = r.sending.Accepted(ctx, 0)

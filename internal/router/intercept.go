@@ -127,7 +127,7 @@ func (s *System) Intercept(ctx context.Context, call string, msg any, opts []Sen
 			kept = append(kept, o)
 		}
 	}
-	p := Passage{Meta: given.meta, Call: call, end: func(ctx context.Context, msg any) error {
+	p := Passage{Meta: given.Meta, Call: call, end: func(ctx context.Context, msg any) error {
 		all := slices.Clip(kept)
 		if m := PassageOf(ctx).Meta; m != nil {
 			for _, h := range m.Headers {

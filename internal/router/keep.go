@@ -55,8 +55,8 @@ func (s *System) Prepare(ctx context.Context, msg any, opts []SendOption,
 func (s *System) Describe(opts []SendOption) (m transport.Message, err error) {
 	var send sending
 	err = send.begin(context.Background(), s, opts)
-	m.Priority, m.Want = send.priority, send.want
-	if meta := send.meta; meta != nil {
+	m.Priority, m.Want = send.Priority, send.want
+	if meta := send.Meta; meta != nil {
 		m.GivenID, m.Key, m.Headers = meta.ID, meta.Key, meta.Headers.Map()
 	}
 	return m, err
@@ -146,7 +146,7 @@ func (s *System) resend(msg any, meta *message.Meta, to transport.Address, prior
 	if err != nil {
 		return sending{}, err
 	}
-	send := sending{sys: s, meta: meta, priority: priority, route: rt, via: rt.Transport()}
+	send := sending{Arrival: mailbox.Arrival{Meta: meta, Priority: priority}, sys: s, route: rt, via: rt.Transport()}
 	send.address = address{node: to.Node, topic: to.Topic, insists: true, isResent: true}
 	if to.Kind != transport.Handler {
 		send.address.only, send.address.endpoint = to.Name, to.Kind
@@ -172,8 +172,7 @@ func (s *sending) again(ctx context.Context, to transport.Address, local []*Acto
 	if s.via == nil && len(local) == 1 {
 		only = local[0]
 	}
-	_, err := sendToOne(ctx, s, only, msg, nil)
-	return err
+	return sendToOne(ctx, s, only, msg, new(leg))
 }
 
 // Audience returns in how many places a message would arrive if it were published now.

@@ -99,7 +99,7 @@ func (s *System) replayVia(ctx context.Context, l *deadletter.DeadLetter) error 
 	if err != nil {
 		return err
 	}
-	send.from, send.address.isRepeat, send.address.isCopied = s.handlerOf(ctx), true, l.Actor == outboxActor && l.To.Name == ""
+	send.From, send.address.isRepeat, send.address.isCopied = s.handlerOf(ctx), true, l.Actor == outboxActor && l.To.Name == ""
 	if l.To.Kind == transport.Actor && s.IsClustered() {
 		send.via = s.clusterTransport()
 	}

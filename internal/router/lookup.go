@@ -28,7 +28,7 @@ func (*remote) Listen(context.Context, transport.Endpoint, transport.Consumer) (
 
 func (r *remote) carry(s *sending, to *Actor) error {
 	s.via = r
-	if s.sys.refuses(s.from) {
+	if s.sys.refuses(s.From) {
 		return s.sys.tree.ErrClosing()
 	} else if name := s.route.Wire().Name; to.Type().Kind() == reflect.Interface && !slices.Contains(r.types, name) {
 		return sentinel.Invalidf("%q takes %s, not %s; Register the type on both nodes", to.Name(), r.types, name)

@@ -43,13 +43,10 @@ const (
 
 // sending is one call that sends: what its context and options say, and where it goes.
 type sending struct {
-	sys      *System
-	from     *message.Context // the handler that sends, if one does
-	meta     *message.Meta
-	due      clock.Time
-	priority int
-	want     transport.Want
-	address  address
+	mailbox.Arrival
+	sys     *System
+	want    transport.Want
+	address address
 
 	route   *Route
 	via     transport.Transport // nil if it stays in memory
@@ -75,8 +72,15 @@ type address struct {
 func (s *sending) begin(ctx context.Context, sys *System, opts []SendOption) error {
 	s.sys = sys
 	if ctx != context.Background() {
-		if err := s.readContext(ctx); err != nil {
-			return err
+		if err := ctx.Err(); err != nil {
+			return fmt.Errorf("mailroom: the message was not sent: %w", err)
+		}
+		if s.From = sys.handlerOf(ctx); s.From != nil {
+			s.Meta = process.Of(s.From).AsSender()
+		}
+		if trace := sys.propagator.Capture(ctx); trace != nil {
+			s.Meta = s.Meta.Copy()
+			s.Meta.Trace = trace
 		}
 	}
 	if len(opts) > 0 {
@@ -85,32 +89,17 @@ func (s *sending) begin(ctx context.Context, sys *System, opts []SendOption) err
 	return nil
 }
 
-func (s *sending) readContext(ctx context.Context) error {
-	if err := ctx.Err(); err != nil {
-		return fmt.Errorf("mailroom: the message was not sent: %w", err)
-	}
-	s.from = s.sys.handlerOf(ctx)
-	if s.from != nil {
-		s.meta = process.Of(s.from).AsSender()
-	}
-	if trace := s.sys.propagator.Capture(ctx); trace != nil {
-		s.meta = s.meta.Copy()
-		s.meta.Trace = trace
-	}
-	return nil
-}
-
 func (s *sending) apply(opts []SendOption) error {
-	shared, to := s.meta, &s.address
+	shared, to := s.Meta, &s.address
 	for i := range opts {
 		o := &opts[i]
 		if err := o.check(s.sys); err != nil {
 			return err
 		}
-		if s.meta == shared && o.Kind == Header {
-			s.meta = shared.CopyWithRoom()
-		} else if s.meta == shared && (o.Kind == ID || o.Kind == ByKey) {
-			s.meta = shared.Copy()
+		if s.Meta == shared && o.Kind == Header {
+			s.Meta = shared.CopyWithRoom()
+		} else if s.Meta == shared && (o.Kind == ID || o.Kind == ByKey) {
+			s.Meta = shared.Copy()
 		}
 		switch o.Kind {
 		case Confirm:
@@ -122,13 +111,13 @@ func (s *sending) apply(opts []SendOption) error {
 		case OnTopic:
 			to.isGiven, to.topic = true, o.Name
 		case ByKey:
-			s.meta.Key = o.Name
+			s.Meta.Key = o.Name
 		case ID:
-			s.meta.ID = o.Name
+			s.Meta.ID = o.Name
 		case Header:
-			s.meta.Headers = append(slices.Grow(s.meta.Headers, len(opts)-i), message.Header{Name: o.Name, Value: o.Value})
+			s.Meta.Headers = append(slices.Grow(s.Meta.Headers, len(opts)-i), message.Header{Name: o.Name, Value: o.Value})
 		case Priority:
-			s.priority = o.Level
+			s.Priority = o.Level
 		case After, At:
 			s.setDue(o)
 		}
@@ -161,9 +150,9 @@ func (s *sending) setDue(o *SendOption) {
 	if !o.At.IsZero() {
 		due = clk.From(o.At)
 	}
-	s.due, s.address.at = 0, o.At
+	s.Due, s.address.at = 0, o.At
 	if due > now {
-		s.due = min(due, clock.Never-1)
+		s.Due = min(due, clock.Never-1)
 	}
 }
 

@@ -35,6 +35,26 @@ func (s *sending) checkAddress() error {
 	return nil
 }
 
+// planOne is plan for a message that goes to one place. l has the actor of this process that takes its type, if one does.
+func (s *sending) planOne(ctx context.Context, l *leg, msg any) error {
+	if s.address.only != "" {
+		return sentinel.Invalidf("OnlyFor: only a Publish can take it")
+	}
+	var local []*Actor
+	if l.to != nil {
+		local = l.to.self[:]
+	}
+	local, legs, err := s.plan(ctx, transport.Handler, local, msg, make([]leg, 0, 1))
+	switch {
+	case err != nil || len(local) > 0:
+	case len(legs) > 0:
+		*l = legs[0]
+	default:
+		err = s.route.errHandlers(nil)
+	}
+	return err
+}
+
 // plan asks the transports where a message goes, and encodes it for those that it leaves by. It returns
 // the actors of this process that get it whatever a transport says, and appends a leg for each other place.
 func (s *sending) plan(ctx context.Context, kind transport.Kind, local []*Actor, msg any, legs []leg) ([]*Actor, []leg, error) {
@@ -72,17 +92,17 @@ func (s *sending) findKey(local []*Actor, msg any) (err error) {
 		return fmt.Errorf("mailroom: the key function of %v failed: %w", s.route.Go, err)
 	}
 	if key != "" && key != s.key() {
-		s.meta = s.meta.Copy()
-		s.meta.Key = key
+		s.Meta = s.Meta.Copy()
+		s.Meta.Key = key
 	}
 	return nil
 }
 
 func (s *sending) key() string {
-	if s.meta == nil {
+	if s.Meta == nil {
 		return ""
 	}
-	return s.meta.Key
+	return s.Meta.Key
 }
 
 func (s *sending) findPlaces(kind transport.Kind, all []*Actor, legs []leg) (local []*Actor, _ []leg, _ error) {
@@ -92,7 +112,7 @@ func (s *sending) findPlaces(kind transport.Kind, all []*Actor, legs []leg) (loc
 			local = append(local, a)
 		}
 	}
-	to := transport.Address{Kind: kind, Type: w.Name, Key: s.key(), Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.due != 0}
+	to := transport.Address{Kind: kind, Type: w.Name, Key: s.key(), Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.Due != 0}
 	if given.endpoint != 0 {
 		to.Kind = given.endpoint
 	}
@@ -135,7 +155,7 @@ func (s *sending) encode(ctx context.Context, msg any, legs []leg) (err error) {
 	if !slices.ContainsFunc(legs, func(l leg) bool { return l.remote != nil }) {
 		return nil
 	}
-	m, received := s.envelope(ctx, msg), registry.ReceivedOf(s.meta)
+	m, received := s.envelope(ctx, msg), registry.ReceivedOf(s.Meta)
 	room := s.sys.types.MaxSize - len(m.GivenID) - len(m.Source) - len(m.Key) - len(m.Sender)
 	for name, value := range m.Headers {
 		room -= len(name) + len(value)
@@ -160,13 +180,13 @@ func (s *sending) encode(ctx context.Context, msg any, legs []leg) (err error) {
 // envelope returns the message as a transport takes it, but for its payload.
 func (s *sending) envelope(ctx context.Context, msg any) transport.Message {
 	m := transport.Message{
-		Origin: s.sys.id, Serial: s.sys.serial.Add(1), Priority: s.priority, Want: s.want, Value: msg, Repeat: s.address.isRepeat, At: s.address.at,
+		Origin: s.sys.id, Serial: s.sys.serial.Add(1), Priority: s.Priority, Want: s.want, Value: msg, Repeat: s.address.isRepeat, At: s.address.at,
 	}
-	if meta := s.meta; meta != nil {
+	if meta := s.Meta; meta != nil {
 		m.GivenID, m.Source, m.Key, m.Sender, m.Headers = meta.FullID(), meta.Source, meta.Key, meta.Sender, s.sys.propagator.Inject(meta)
 	}
-	if s.due != 0 {
-		m.Due = s.sys.env.Clock.Calendar(s.due)
+	if s.Due != 0 {
+		m.Due = s.sys.env.Clock.Calendar(s.Due)
 	}
 	if s.want == transport.Reply {
 		if m.Deadline, _ = ctx.Deadline(); m.Deadline.IsZero() {
