@@ -32,7 +32,7 @@ type receipt struct {
 // carry gives msg to an actor as a transport does.
 func carry[T any](ctx context.Context, ref *actors.Ref[T], msg T, m transport.Message, r transport.Receipt) (transport.Held, error) {
 	m.Type, m.Body, m.KeyIsFinal = transport.NameOf(reflect.TypeFor[T]()), check.Must(json.Marshal(msg)), true
-	return ref.Consumer().Deliver(ctx, &m, r, true)
+	return ref.Consumer().Deliver(ctx, &m, r, transport.Block)
 }
 
 func (c *carrier) deliver(t *testing.T, ref *actors.Ref[string], msg string, m transport.Message) transport.Held {

@@ -36,7 +36,10 @@ func MessageOf(ctx context.Context) Message { return describe(router.MessageOf(c
 func describe(p router.Passage) Message {
 	var info Message
 	if m := p.Meta; m != nil {
-		info = Message{m.FullID(), m.Source, m.Key, m.Headers.Map(), m.Sender, 0, m.Redelivered, trace.SpanContextFromContext(m.Trace)}
+		info = Message{m.FullID(), m.Source, m.Key, m.Headers.Map(), m.Sender, 0, m.Redelivered, trace.SpanContext{}}
+		if m.Trace != nil {
+			info.Trace = m.Trace.Span
+		}
 	}
 	if p.Key != nil {
 		info.Key = p.Key.Name
@@ -91,6 +94,16 @@ func (i Instance) Group() string {
 		return ""
 	}
 	return process.Of(i.context).Process().GroupName()
+}
+
+// Epoch returns a number that is higher for each new owner of an entity's key, on any node. Store it with
+// the entity's state, and refuse a write that has a lower one: that also stops an owner which was frozen
+// between checking its context and writing. It is 0 for an actor that no other process could run.
+func (i Instance) Epoch() uint64 {
+	if i.context == nil {
+		return 0
+	}
+	return process.Of(i.context).Process().Lease().Epoch()
 }
 
 // Stop begins to drain and stop the actor, and returns. For an entity it stops

@@ -51,15 +51,13 @@ type Config struct {
 
 	// WindowMessages and WindowBytes limit what this node has sent to one remote
 	// subscription and not yet heard the end of. Past either, senders wait. The
-	// defaults are 10,000 and 32 MiB. Outcomes come back in groups, so a window
-	// of under 64 messages moves about once a millisecond.
+	// defaults are 10,000 and 32 MiB. One key may take no more than it leaves free.
 	WindowMessages int
 	WindowBytes    int
 
-	// NoPolling saves processor time at the cost of latency. By default, while requests or
-	// their answers arrive one by one and under 125 µs apart, one goroutine of the node polls
-	// for the next instead of sleeping. That can halve a round trip, and keep a core busy.
-	NoPolling bool
+	// AllSides lets every side of a partition run entities, so a key can have an owner on each. By
+	// default only the side with most of the members does. Give every node the same setting.
+	AllSides bool
 }
 
 const (

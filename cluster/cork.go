@@ -12,7 +12,7 @@ const recordBytes = 16 << 10
 // cork lies under TLS, and joins the records of one large write.
 type cork struct {
 	net.Conn
-	spare *buffers
+	spare *sync.Pool
 
 	mu   sync.Mutex // the reader writes too, as when TLS changes keys
 	held *[]byte    // nil while it is open
@@ -21,14 +21,15 @@ type cork struct {
 // around runs write, and then sends what that has written.
 func (c *cork) around(write func() error) error {
 	c.mu.Lock()
-	c.held = c.spare.get(frameTarget)
-	*c.held = (*c.held)[:0]
+	if c.held, _ = c.spare.Get().(*[]byte); c.held == nil {
+		c.held = new(make([]byte, 0, 10*recordBytes))
+	}
 	c.mu.Unlock()
 	err := write()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	err = errors.Join(err, c.flush())
-	c.spare.put(c.held)
+	c.spare.Put(c.held)
 	c.held = nil
 	return err
 }

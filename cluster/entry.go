@@ -1,12 +1,16 @@
 package cluster
 
 import (
-	"container/list"
+	"cmp"
 	"context"
 	"fmt"
+	"math/bits"
+	"sync"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/cluster/internal/session"
+	"github.com/mailroom/mailroom/internal/room"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -15,145 +19,137 @@ type phase uint8
 const (
 	loose     phase = iota // between two of the others
 	scheduled              // not yet due
-	blocked                // waiting for the window
+	blocked                // waiting for room in the window
 	held                   // in the window, with nowhere to go yet
 	placed                 // with a session
 	finished
 )
 
-// entry is one message for one group. It is the sender's transport.Sending.
+// entry is one message for one group.
 type entry struct {
-	node     *Node
-	message  transport.Message
-	group    *group
-	instance *instance // where it was last placed
+	record   []byte
+	kind     *session.Kind
 	key      string
+	group    *group
+	keyState *keyState
+	instance *instance // where it was last placed
+	waiter   *waiter   // nil unless its sender waits
+	inLine   *room.Sender[*entry]
 	order    uint64
-	place    *list.Element // in its group's blocked
-	homeless time.Time     // since when it has had no instance to go to
-	deadline *time.Time    // of a request with only a time limit
-	room     *room         // nil if it was accepted at once
-	outcome  *outcome      // nil if its sender wants none
+	tag      uint64 // its name in its session
 
-	tag         uint64 // its name in its session, once it is written
-	phase       phase
-	inWindow    bool
-	written     bool // in its present session
-	sent        bool // in any, so it may have run
-	asking      bool // it is placed where its key will be found
-	keyIsFinal  bool
-	redelivered bool
+	want       transport.Want
+	phase      phase
+	isLater    bool // it was accepted for later, and is not yet in the window
+	isRekeyed  bool
+	mayHaveRun bool
 }
 
-type room struct {
-	admitted chan struct{}
-	err      error
-}
+// spareEntries recycles entries with their records, by powers of two from 128 bytes.
+type spareEntries [10]sync.Pool
 
-type outcome struct {
-	done   chan struct{}
-	result transport.Result
-	err    error
-	gone   bool // the sender has given up
-}
-
-func (e *entry) size() int {
-	m := &e.message
-	size := len(m.Body) + len(m.GivenID) + len(m.Source) + len(m.Key) + len(m.Sender)
-	if m.Headers != nil {
-		for key, value := range m.Headers {
-			size += len(key) + len(value)
-		}
+func (s *spareEntries) class(size int) (pool *sync.Pool, capacity int) {
+	if i := max(bits.Len(uint(size-1))-7, 0); i < len(s) {
+		return &s[i], 128 << i
 	}
-	return size
+	return nil, size
 }
 
-func (e *entry) awaited() bool { return e.outcome != nil && !e.outcome.gone }
+// newEntry needs no lock.
+func (n *Node) newEntry(g *group, m *transport.Message) (e *entry) {
+	pool, capacity := n.spareEntries.class(session.RecordSize(m))
+	if pool != nil {
+		e, _ = pool.Get().(*entry)
+	}
+	if e == nil {
+		e = &entry{record: make([]byte, 0, capacity)}
+	}
+	e.record, e.key, e.group, e.want, e.mayHaveRun = session.AppendRecord(e.record, m), m.Key, g, m.Want, m.Redelivered
+	if m.Want != transport.Nothing {
+		e.waiter = &waiter{group: g, entry: e, done: make(chan struct{}), deadline: m.Deadline, timeLimit: m.TimeLimit}
+	}
+	return e
+}
 
-func (e *entry) isRequest() bool { return e.message.Want == transport.Reply }
+func (n *Node) recycle(e *entry) {
+	if e.waiter != nil {
+		e.waiter.entry = nil
+	}
+	if pool, capacity := n.spareEntries.class(cap(e.record)); pool != nil && capacity == cap(e.record) {
+		*e = entry{record: e.record[:0]}
+		pool.Put(e)
+	}
+}
+
+func (e *entry) size() int { return len(e.record) }
+
+func (e *entry) isAwaited() bool { return e.want != transport.Nothing && !e.waiter.hasGivenUp }
+
+func (e *entry) isRequest() bool { return e.want == transport.Reply }
+
+func (e *entry) mayBeUnknown(err error) error {
+	if e.mayHaveRun {
+		return fmt.Errorf("%w: %w", actors.ErrOutcomeUnknown, err)
+	}
+	return err
+}
+
+// message decodes the entry. It needs no lock if nothing can end the entry meanwhile.
+func (e *entry) message() *transport.Message {
+	m := &transport.Message{Payload: transport.Payload{Type: e.kind.Type, ContentType: e.kind.ContentType}, ReplyType: e.kind.ReplyType, Origin: e.kind.Origin, Key: e.key}
+	session.ReadRecord(e.record, m)
+	return m
+}
 
 func (n *Node) accept(e *entry) {
 	n.ledger.Accepted++
-	if limit := e.message.TimeLimit; limit > 0 {
-		e.deadline = new(time.Now().Add(limit))
+	if w := e.waiter; w != nil && w.timeLimit > 0 {
+		w.deadline = time.Now().Add(w.timeLimit)
 	}
 }
 
-func (e *entry) Accepted(ctx context.Context, stall time.Duration) error {
-	if e.room == nil {
-		return nil
-	}
-	g, n := e.group, e.node
-	var check <-chan time.Time
-	if stall > 0 {
-		ticker := time.NewTicker(min(stall, time.Second))
-		defer ticker.Stop()
-		check = ticker.C
-	}
-	var settled uint64
-	for moved := time.Now(); ; {
-		var why error
-		select {
-		case <-e.room.admitted:
-			return e.room.err
-		case <-ctx.Done():
-			why = ctx.Err()
-		case <-check:
-		}
-		n.mu.Lock()
-		if g.settled != settled {
-			settled, moved = g.settled, time.Now()
-		} else if why == nil && time.Since(moved) >= stall {
-			why = fmt.Errorf("it has settled nothing for %v; do handlers on several nodes wait for each other?", stall)
-		}
-		if why != nil && e.phase == blocked {
-			g.blocked.Remove(e.place)
-			e.phase = finished
-			n.move(g)
-			n.mu.Unlock()
-			return fmt.Errorf("%w: the window to %s has no room for the message: %w", actors.ErrMailboxFull, g, why)
-		}
-		n.mu.Unlock()
-	}
-}
-
-func (e *entry) Outcome(ctx context.Context) (transport.Result, error) {
-	o, n := e.outcome, e.node
-	select {
-	case <-o.done:
-		return o.result, o.err
-	case <-ctx.Done():
-	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if e.phase == finished {
-		return o.result, o.err
-	}
-	o.gone = true
+// apply takes in what the instance of a placed message has answered.
+func (n *Node) apply(e *entry, r session.Result) {
+	g, ks := e.group, e.keyState
+	wasAsking := ks.claim == 0 && e.key == ""
+	e.unplace()
 	switch {
-	case e.phase == placed && e.written:
-		e.instance.peer.out.add(outgoing{cancel: e})
-	case e.isRequest() && e.phase != placed: // one that is placed is dropped when its turn comes
-		n.unqueue(e)
-		n.fail(e, ctx.Err())
-		n.move(e.group)
+	case r.Ending == session.Settled:
+		n.settle(e, r.Result)
+		return
+	case r.Ending == session.Moved && r.Key != e.key && (wasAsking || e.key != "") && !e.isRekeyed && g.isEntities:
+		g.vacate(e)
+		e.key, e.keyState, e.isRekeyed = r.Key, g.find(r.Key), true
+		g.rekeyed++
+		g.occupy(e)
+	default:
+		ks.isReturning, e.mayHaveRun = true, e.mayHaveRun || r.Ending != session.Moved
+		if ks.claim == 0 && (e.isAwaited() || !e.isRequest()) {
+			e.instance.shunned = time.Now().Add(shunFor)
+		}
 	}
-	if e.sent || !e.isRequest() {
-		return transport.Result{}, fmt.Errorf("%w: gave up waiting for %s: %w", actors.ErrOutcomeUnknown, e.group, ctx.Err())
-	}
-	return transport.Result{}, fmt.Errorf("mailroom: gave up waiting for %s before the request left: %w", e.group, ctx.Err())
+	n.retry(e)
 }
 
-func (n *Node) unqueue(e *entry) {
-	switch e.phase {
-	case held:
-		e.group.unhold(e)
-	case blocked:
-		e.group.blocked.Remove(e.place)
-	case scheduled:
-		n.later.remove(e)
-	case loose, placed, finished:
+// failOver deals with a placed message whose session has ended.
+func (n *Node) failOver(e *entry, hasLeft bool, cause error) {
+	e.unplace()
+	e.mayHaveRun = e.mayHaveRun || hasLeft
+	if pinned := e.group.pinned; hasLeft && (e.isAwaited() || pinned != nil) || pinned != nil && pinned.gone {
+		n.fail(e, cause)
+	} else {
+		n.retry(e)
 	}
+}
+
+// retry takes back a message that its instance will not settle.
+func (n *Node) retry(e *entry) {
+	if e.isRequest() && !e.isAwaited() {
+		n.fail(e, context.Canceled)
+		return
+	}
+	n.stirKey(e.keyState)
+	e.keyState.hold(e)
 }
 
 // settle ends a message with its consumer's result.
@@ -163,78 +159,63 @@ func (n *Node) settle(e *entry, result transport.Result) {
 		n.ledger.Handled++
 	case result.DeadLettered:
 		n.ledger.Dead++
-	case e.awaited() || e.isRequest():
+	case e.isAwaited() || e.isRequest():
 		n.ledger.Failed++
 	default: // its sender gave up as the error was on its way
-		n.bury(e, result.Err)
+		n.deadLetter(e, result.Err)
 		return
 	}
-	n.release(e)
-	if o := e.outcome; o != nil {
-		o.result = result
-		close(o.done)
-	} else if e.room == nil && !e.redelivered { // else the writer of an ended session may still read it
-		*e = entry{}
-		n.routes.spare.Put(e)
-	}
+	n.finish(e, result, nil)
 }
 
 // fail ends a message that no consumer has settled.
 func (n *Node) fail(e *entry, err error) {
-	if !e.awaited() && !e.isRequest() {
-		n.bury(e, err)
-		return
+	if e.isAwaited() || e.isRequest() {
+		n.ledger.Failed++
+		n.finish(e, transport.Result{}, err)
+	} else {
+		n.deadLetter(e, err)
 	}
-	n.ledger.Failed++
-	n.release(e)
-	e.outcome.err = err
-	close(e.outcome.done)
 }
 
-// bury makes a dead letter. The message keeps its room until that is recorded,
-// which bounds how many wait for it.
-func (n *Node) bury(e *entry, cause error) {
+// deadLetter keeps the message's room until its letter is recorded, which bounds how many wait for that.
+func (n *Node) deadLetter(e *entry, cause error) {
 	e.phase = finished
-	to := e.group.address()
+	to := e.group.address(e.kind.Type)
 	n.enqueue(&n.chores, func() {
-		n.conn.DeadLetter(to, &e.message, cause)
+		n.conn.DeadLetter(to, e.message(), cause)
 		n.mu.Lock()
-		defer n.mu.Unlock()
+		defer n.unlockAndMove()
 		n.ledger.Dead++
-		if n.release(e); e.group.blocked.Len() > 0 && len(n.chores.queue) == 0 {
-			n.move(e.group)
-		}
+		n.finish(e, transport.Result{}, cause)
 	})
 }
 
-func (n *Node) release(e *entry) {
-	if e.phase = finished; e.inWindow {
-		e.group.vacate(e.size())
-	} else {
+func (g *group) address(typ string) transport.Address {
+	switch {
+	case g.pinned != nil && g.pinned.kind == transport.Broadcast:
+		return transport.Address{Kind: transport.Subscription, Name: g.name, Node: g.pinned.peer.name}
+	case g.pinned != nil:
+		return transport.Address{Kind: g.pinned.kind, Name: g.name, Node: g.pinned.peer.name}
+	case g.subscription == "":
+		return transport.Address{Kind: transport.Handler, Name: cmp.Or(g.name, typ)}
+	}
+	return transport.Address{Kind: transport.Subscription, Name: g.name}
+}
+
+func (n *Node) finish(e *entry, result transport.Result, err error) {
+	if e.isLater {
 		n.later.count--
 		n.signal()
-	}
-}
-
-// retry takes back a message that its instance will not settle.
-func (n *Node) retry(e *entry) {
-	if e.written = false; e.isRequest() && !e.awaited() {
-		n.fail(e, context.Canceled)
 	} else {
-		n.hold(e)
+		e.group.vacate(e)
 	}
-}
-
-// failOver deals with the messages of a session that has ended.
-func (n *Node) failOver(p *peer, o *outbound) {
-	o.cancel()
-	for _, e := range o.takeAll() {
-		n.routes.unplace(e)
-		if e.redelivered = e.sent; e.written && (e.awaited() || e.group.pinned != nil) || e.group.pinned != nil && e.group.pinned.gone {
-			n.fail(e, errLost(p))
-		} else {
-			n.retry(e)
-		}
+	if e.isRekeyed {
+		e.group.rekeyed--
 	}
-	n.moveAll()
+	if w := e.waiter; e.want != transport.Nothing {
+		w.result, w.err = result, err
+		close(w.done)
+	}
+	n.recycle(e)
 }

@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	protocolVersion    = 1
-	minProtocolVersion = 1
+	protocolVersion    = 2
+	minProtocolVersion = 2
 	handshakeLimit     = 5 * time.Second
 	maxHelloBytes      = 16 << 10
 )
@@ -26,14 +26,14 @@ const (
 type conn struct {
 	*tls.Conn
 	network *network
-	raw     *poller
+	raw     net.Conn
 	cork    cork
 	reader  *bufio.Reader
 }
 
 func (n *network) wrap(raw net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) *conn {
-	c := &conn{network: n, raw: n.newPoller(raw)}
-	c.cork.Conn, c.cork.spare = c.raw, &n.spare
+	c := &conn{network: n, raw: raw}
+	c.cork.Conn, c.cork.spare = raw, &n.spare
 	c.Conn = side(&c.cork, config)
 	c.reader = bufio.NewReader(c.Conn)
 	_ = raw.SetDeadline(time.Now().Add(handshakeLimit))

@@ -15,10 +15,10 @@ func (n *Node) inspect() []inspect.Member {
 	n.mu.Lock()
 	for typ, t := range n.routes.types {
 		instances := slices.Clone(t.broadcast)
-		for _, g := range t.groups {
+		for _, g := range slices.Concat(t.handlers, t.subscriptions) {
 			instances = append(instances, g.instances...)
 		}
-		for _, i := range instances {
+		for _, i := range slices.DeleteFunc(instances, func(i *instance) bool { return !i.takes(typ) }) {
 			if byNode[i.peer.id] == nil {
 				byNode[i.peer.id] = map[string]*inspect.Endpoint{}
 			}

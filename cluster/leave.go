@@ -13,10 +13,13 @@ import (
 
 // A node leaves in three steps, between which its actors drain and stop.
 
+// absenceLimit is how long a leaving node waits for another to take the messages that have nowhere to go.
+const absenceLimit = 10 * time.Second
+
 // drain tells peers to send no more, and waits for what they have sent.
 func (n *Node) drain(ctx context.Context) error {
 	n.mu.Lock()
-	defer n.mu.Unlock()
+	defer n.unlockAndMove()
 	n.self.leaving, n.events.queue = true, nil
 	n.withdraw(ctx, false, slices.Collect(maps.Values(n.table.listeners)))
 	n.serveOwnDelayed(ctx)
@@ -30,21 +33,23 @@ func (n *Node) serveOwnDelayed(ctx context.Context) {
 	var last time.Time
 	own := map[*group]bool{}
 	for _, e := range n.later.entries {
-		n.regroup(e)
-		if list := e.group.instances; len(list) == 1 && list[0].listener != nil && (!limited || e.message.Due.Before(deadline)) {
-			e.group = list[0].ownGroup(n)
-			if own[e.group] = true; e.message.Due.After(last) {
-				last = e.message.Due
+		n.regroup(e.entry)
+		if list := e.group.instances; len(list) == 1 && list[0].listener != nil && (!limited || e.due.Before(deadline)) {
+			if !e.group.isEntities { // which keep their keys until another node wants them
+				e.group = list[0].ownGroup(n)
+			}
+			if own[e.group] = true; e.due.After(last) {
+				last = e.due
 			}
 		}
 	}
 	n.await(ctx, 0, func() bool {
 		for g := range own {
-			if g.count > 0 || g.blocked.Len() > 0 {
+			if (g.load.count > 0 || !g.senders.IsEmpty()) && !g.isStranded() {
 				return false
 			}
 		}
-		return len(n.later.entries) == 0 || n.later.entries[0].message.Due.After(last)
+		return len(n.later.entries) == 0 || n.later.entries[0].due.After(last)
 	})
 }
 
@@ -52,38 +57,59 @@ func (n *Node) serveOwnDelayed(ctx context.Context) {
 // the deadline become dead letters.
 func (n *Node) flush(ctx context.Context) error {
 	n.mu.Lock()
-	defer n.mu.Unlock()
+	defer n.unlockAndMove()
 	deadline, limited := ctx.Deadline()
-	n.await(ctx, 0, func() bool {
-		return n.routes.inWindows == 0 && (n.later.count == 0 || limited && n.later.dueAfter(deadline))
-	})
+	isDone := func(stranded int) bool {
+		return n.inWindows == stranded && (n.later.count == 0 || limited && n.later.dueAfter(deadline))
+	}
+	n.await(ctx, absenceLimit, func() bool { return isDone(0) })
+	n.await(ctx, 0, func() bool { return isDone(n.countStranded()) })
 	n.abandonAll()
 	return nil
 }
 
-// abandonAll refuses new messages, and ends every one that this node still has.
-func (n *Node) abandonAll() {
-	n.routes.closed = true
-	err := fmt.Errorf("%w: %w before the message was settled", actors.ErrStopped, errLeft)
-	for _, p := range n.everyPeer() {
-		for _, e := range p.out.takeAll() {
-			if n.routes.unplace(e); e.sent {
-				n.fail(e, fmt.Errorf("%w: %w", actors.ErrOutcomeUnknown, err))
-			} else {
-				n.fail(e, err)
-			}
+func (n *Node) countStranded() (count int) {
+	for g := range n.routes.waiting {
+		if g.isStranded() || g.isEntities && !slices.ContainsFunc(g.instances, (*instance).open) {
+			count += g.held
 		}
 	}
-	for g := range n.routes.busy {
-		n.failWaiting(g, err)
-	}
-	for _, e := range n.later.takeAll() {
-		n.fail(e, err)
+	return count
+}
+
+// abandonAll refuses new messages, and ends every one that this node still has.
+func (n *Node) abandonAll() {
+	n.isClosed = true
+	err := fmt.Errorf("%w: %w before the message was settled", actors.ErrStopped, errLeft)
+	giveBack := func(e *entry, hasLeft bool) {
+		e.unplace()
+		e.mayHaveRun = e.mayHaveRun || hasLeft
+		n.retry(e)
 	}
 	for _, p := range n.peers {
+		for _, e := range p.out.TakeAll() {
+			giveBack(e, p.out.HasLeft(e.tag))
+		}
 		for id := range p.finders {
 			n.tellFinders(p, id, fmt.Errorf("%w: %w", actors.ErrStopped, errLeft))
 		}
+	}
+	for _, e := range n.local.takeAll() {
+		giveBack(e, true)
+	}
+	var blocked []*entry
+	for g := range n.routes.waiting {
+		for _, s := range g.senders.All() {
+			blocked = append(blocked, s.Who)
+		}
+	}
+	for _, e := range blocked {
+		e.group.turnAway(e, err)
+	}
+	n.routesChanged()
+	n.move() // which finds them all hopeless
+	for _, e := range n.later.takeAll() {
+		n.fail(e.entry, err)
 	}
 	n.await(context.Background(), 0, func() bool { return !n.chores.running })
 }
@@ -97,14 +123,19 @@ func (n *Node) leave() {
 		n.await(context.Background(), limit, func() bool {
 			done := true
 			for _, p := range n.peers {
-				if p.in != nil && !p.in.finish() {
+				if p.in != nil && !p.in.HasDelivered() {
 					done = false
 				}
 			}
 			return done
 		})
+		n.roster.Leave()
+		n.reconcile()
+		n.await(context.Background(), time.Second, func() bool { // those that miss it find that its port refuses
+			return !slices.ContainsFunc(slices.Collect(maps.Values(n.peers)), func(p *peer) bool { return p.isGranting && !p.isDown })
+		})
 		alone := len(n.peers) == 0
-		n.mu.Unlock()
+		n.unlockAndMove()
 		if n.list != nil {
 			if !alone {
 				_ = n.list.Leave(time.Second) // peers that miss it notice the silence
@@ -112,11 +143,6 @@ func (n *Node) leave() {
 			_ = n.list.Shutdown()
 		}
 		_ = n.net.Shutdown()
-		n.mu.Lock()
-		for _, p := range n.everyPeer() {
-			p.out.cancel()
-		}
-		n.mu.Unlock()
 		n.net.tasks.Wait()
 	})
 }
@@ -140,12 +166,15 @@ func (o *once) Do(f func()) {
 func (n *Node) quit(cause error) {
 	n.mu.Lock()
 	n.err = cause
+	if n.joining { // it has run no entity as a member, so it may go on with its own
+		cause = nil
+	}
 	n.mu.Unlock()
 	if n.conn != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), syncLimit)
 		defer cancel()
 		_ = n.drain(ctx)
-		n.conn.Disconnect((*carrier)(n))
+		n.conn.Disconnect((*carrier)(n), cause)
 		_ = n.flush(ctx)
 	}
 	n.leave()

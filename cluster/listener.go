@@ -2,9 +2,8 @@ package cluster
 
 import (
 	"context"
-	"slices"
-	"sync/atomic"
 
+	"github.com/mailroom/mailroom/cluster/internal/shards"
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -14,39 +13,50 @@ type carrier Node
 
 // listener is one of this node's endpoints.
 type listener struct {
-	node        *Node
-	consumer    transport.Consumer
-	endpoint    *wire.Endpoint // replaced, never changed, since tables share it
-	instance    *instance
-	withdrawn   bool
-	rebalancing bool
-	waiting     atomic.Int64 // messages that have arrived, and wait for room
+	node      *Node
+	consumer  transport.Consumer
+	endpoint  *wire.Endpoint // replaced, never changed, since tables share it
+	instance  *instance
+	withdrawn bool
+	here      [1]transport.Destination // its consumer
+
+	shards        *shards.Set // if it has entities
+	isRebalancing bool
 }
 
 func (c *carrier) Listen(ctx context.Context, e transport.Endpoint, consumer transport.Consumer) (transport.Listener, error) {
 	n := (*Node)(c)
 	n.mu.Lock()
-	defer n.mu.Unlock()
+	defer n.unlockAndMove()
 	t := &n.table
 	if len(t.listeners) >= maxEndpoints {
 		return nil, invalidf("a node can listen for %d actors; make some of them actors.Local", maxEndpoints)
 	}
 	t.lastID++
-	l := &listener{node: n, consumer: consumer, withdrawn: n.self.leaving}
+	l := &listener{node: n, consumer: consumer, withdrawn: n.self.leaving, here: [1]transport.Destination{{Here: consumer}}}
 	l.endpoint = &wire.Endpoint{Id: t.lastID, Name: e.Name, Kind: uint32(e.Kind), Keyed: e.Keyed}
 	l.instance = newInstance(n.self, l.endpoint)
-	l.instance.listener = l
-	if t.listeners == nil {
-		t.listeners = map[uint64]*listener{}
+	l.instance.listener, t.listeners[t.lastID] = l, l
+	if e.Keyed {
+		l.shards = shards.NewSet(l.instance.hash, n.wakeHandOver)
+		l.instance.claim, t.entities[e.Name] = &l.shards.Claim, l
 	}
-	t.listeners[t.lastID] = l
 	l.setTypes(ctx, e.Types)
 	return l, nil
 }
 
+func (l *listener) Consumer() transport.Consumer { return l.consumer }
+
+func (l *listener) Lease(key string, claim uint64) *transport.Lease {
+	if l.shards == nil {
+		return nil
+	}
+	return l.shards.Lease(key, claim)
+}
+
 func (l *listener) SetTypes(ctx context.Context, types []string) error {
 	l.node.mu.Lock()
-	defer l.node.mu.Unlock()
+	defer l.node.unlockAndMove()
 	l.setTypes(ctx, types)
 	return nil
 }
@@ -55,24 +65,20 @@ func (l *listener) setTypes(ctx context.Context, types []string) {
 	n, old := l.node, l.endpoint
 	l.endpoint = &wire.Endpoint{Id: old.GetId(), Name: old.GetName(), Kind: old.GetKind(), Keyed: old.GetKeyed(), Types: types}
 	n.routes.setTypes(l.instance, types, true)
-	if !l.withdrawn {
-		version := n.announce(&wire.Table{Listening: []*wire.Endpoint{l.endpoint}})
-		n.routesChanged()
-		n.await(ctx, syncLimit, func() bool { return n.inStepAt(version, false) })
+	if l.withdrawn {
+		return
 	}
-}
-
-func (l *listener) Owns(typ, key string) bool {
-	n := l.node
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	g := n.routes.find(typ, "")
-	return g == nil || g.owner(key) == nil || g.owner(key) == l.instance
+	n.announce(&wire.Table{Listening: []*wire.Endpoint{l.endpoint}})
+	n.routesChanged()
+	n.stepShards()
+	version := n.table.version
+	n.await(ctx, syncLimit, func() bool { return n.inStep(version, false) })
+	n.warnIfUnheard(version, old.GetName())
 }
 
 func (l *listener) Withdraw(ctx context.Context, forGood bool) {
 	l.node.mu.Lock()
-	defer l.node.mu.Unlock()
+	defer l.node.unlockAndMove()
 	if !l.withdrawn {
 		l.node.withdraw(ctx, forGood, []*listener{l})
 	}
@@ -91,23 +97,26 @@ func (n *Node) withdraw(ctx context.Context, forGood bool, listeners []*listener
 			change.Withdrawn = append(change.Withdrawn, id)
 		}
 		l.withdrawn, l.instance.forGood = true, forGood
-		n.routes.rekeyed = n.routes.rekeyed || l.endpoint.GetKeyed()
 	}
-	version := n.announce(change)
+	n.announce(change)
 	n.routesChanged()
-	n.await(ctx, syncLimit, func() bool { return n.inStepAt(version, false) && len(n.self.out.queue) == 0 })
-	n.await(ctx, 0, func() bool {
-		return !slices.ContainsFunc(listeners, func(l *listener) bool { return l.waiting.Load() > 0 })
-	})
+	n.stepShards()
+	version := n.table.version
+	n.await(ctx, syncLimit, func() bool { return n.inStep(version, false) && !n.local.isRunning })
 }
 
 func (l *listener) Close(cause *transport.RemoteError) {
 	n := l.node
 	n.mu.Lock()
-	defer n.mu.Unlock()
+	defer n.unlockAndMove()
 	delete(n.table.listeners, l.endpoint.GetId())
-	if l.instance.gone = true; l.instance.kind == transport.Actor {
+	l.instance.gone = true
+	if l.instance.kind == transport.Actor {
 		n.announce(&wire.Table{Ended: []*wire.End{{Endpoint: l.endpoint.GetId(), Error: wire.ErrorOf(cause)}}})
+	} else if l.shards != nil {
+		delete(n.table.entities, l.instance.name)
+		l.shards.Step(shards.View{}) // with no term, it has nothing
+		n.announce(&wire.Table{Claims: []*wire.Claim{l.claimToWire()}})
 	}
 	n.routes.setTypes(l.instance, nil, l.instance.forGood)
 	n.routesChanged()

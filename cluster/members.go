@@ -11,6 +11,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/google/uuid"
@@ -110,9 +111,12 @@ func (g *gossip) NotifyJoin(m *memberlist.Node) {
 func (g *gossip) NotifyLeave(m *memberlist.Node) {
 	n := (*Node)(g)
 	n.mu.Lock()
-	defer n.mu.Unlock()
+	defer n.unlockAndMove()
 	if p := n.peers[m.Name]; p != nil {
-		n.forget(p)
+		p.gossiped = false
+		if !n.roster.IsMember(p.id) || time.Since(p.alive) > breakAfter { // or its own answers say otherwise
+			n.lose(p)
+		}
 	}
 }
 
@@ -122,7 +126,7 @@ func (*gossip) NotifyUpdate(*memberlist.Node) {}
 func (n *Node) joinSeeds(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, rejoinEvery) // a slower one is left to rejoin
 	defer cancel()
-	return n.contact(ctx, n.seedAddrs(ctx))
+	return n.contact(ctx, time.Now(), n.seedAddrs(ctx), nil)
 }
 
 func (n *Node) seedAddrs(ctx context.Context) (addrs []string) {
@@ -135,20 +139,34 @@ func (n *Node) seedAddrs(ctx context.Context) (addrs []string) {
 	return addrs
 }
 
-// contact joins the gossip of each address, and returns the rejections.
-func (n *Node) contact(ctx context.Context, addrs []string) error {
+// contact joins the gossip of each address that is not known, and returns the rejections. The search for those began then.
+func (n *Node) contact(ctx context.Context, began time.Time, addrs []string, known map[string]bool) error {
 	addrs = slices.Compact(slices.Sorted(slices.Values(addrs)))
+	answered, silent := 1, 0
 	errs, places := make([]error, len(addrs)), make(chan struct{}, 32)
 	var tries sync.WaitGroup
 	for i, addr := range addrs {
 		if addr == n.Addr() {
+			continue
+		} else if known[addr] {
+			n.mu.Lock()
+			answered++
+			n.mu.Unlock()
 			continue
 		}
 		places <- struct{}{}
 		tries.Go(func() {
 			defer func() { <-places }()
 			// memberlist keeps only the text of an error, so ask first.
-			c, _, err := n.net.dial(ctx, addr, &wire.Hello{Purpose: wire.Hello_GOSSIP})
+			c, answer, err := n.net.dial(ctx, addr, &wire.Hello{Purpose: wire.Hello_GOSSIP})
+			n.mu.Lock()
+			if err == nil && answer.GetFrom() != n.self.id {
+				answered++
+				n.roster.Meet(answer.GetFrom(), answer.GetFromAddr())
+			} else if err != nil && !errors.Is(err, syscall.ECONNREFUSED) {
+				silent++
+			}
+			n.mu.Unlock()
 			if err == nil {
 				_ = c.Close()
 				_, _ = n.list.Join([]string{addr}) // tried again if it fails
@@ -158,6 +176,10 @@ func (n *Node) contact(ctx context.Context, addrs []string) error {
 		})
 	}
 	tries.Wait()
+	n.mu.Lock()
+	defer n.unlockAndMove()
+	n.roster.Seeded(began, answered, silent)
+	n.reconcile()
 	return errors.Join(errs...)
 }
 
@@ -167,20 +189,20 @@ func (n *Node) rejoin() {
 	var warned time.Time
 	for n.net.pause(rejoinEvery) {
 		ctx, cancel := context.WithTimeout(n.net.ctx, handshakeLimit)
-		addrs := n.seedAddrs(ctx)
+		began, addrs := time.Now(), n.seedAddrs(ctx)
 		n.mu.Lock()
 		maps.DeleteFunc(n.lost, func(_ string, at time.Time) bool { return time.Since(at) > rememberFor })
 		addrs = slices.AppendSeq(addrs, maps.Keys(n.lost))
 		known := map[string]bool{}
 		for _, p := range n.peers {
-			if known[p.addr] = known[p.addr] || p.gossiped; !p.gossiped {
+			if known[p.addr] = known[p.addr] || p.gossiped && n.roster.IsMember(p.id); !p.gossiped {
 				addrs = append(addrs, p.addr)
 			}
 		}
 		leaving := n.self.leaving
 		n.mu.Unlock()
 		if !leaving {
-			err := n.contact(ctx, slices.DeleteFunc(addrs, func(addr string) bool { return known[addr] }))
+			err := n.contact(ctx, began, addrs, known)
 			if err != nil && time.Since(warned) > time.Minute {
 				warned = time.Now()
 				n.mu.Lock()

@@ -156,15 +156,18 @@ func TestAnAbsentHandlerIsWaitedOn(t *testing.T) {
 		check.OK(t, b.Close())
 		check.OK(t, actors.Publish(bg, a.System, 1))
 		check.Is(t, actors.Publish(within(t, time.Minute), a.System, 2, actors.Confirm()), actors.ErrNoHandler)
-		eventually(t, a.Node.Stats, actors.Stats{Accepted: 2, Failed: 1, Dead: 1})
+		time.Sleep(58 * time.Minute)
+		check.Equal(t, a.Node.Stats(), actors.Stats{Accepted: 2, Pending: 2})
+		time.Sleep(2 * time.Minute)
+		check.Equal(t, a.Node.Stats(), actors.Stats{Accepted: 2, Dead: 2})
 
 		var got, other check.Log[int]
 		d := c.start("d")
 		check.Must(actors.Subscribe(d.System, "s", record(&got)))
 		check.Must(actors.Subscribe(d.System, "other", record(&other)))
-		check.Equal(t, check.Must(a.DeadLetters().Replay(bg, actors.Filter{Actor: "s"})), 1)
+		check.Equal(t, check.Must(a.DeadLetters().Replay(bg, actors.Filter{Actor: "s"})), 2)
 		check.OK(t, a.Close())
-		check.Equal(t, [2][]int{got.All(), other.All()}, [2][]int{{1}, nil})
+		check.Equal(t, [2][]int{got.All(), other.All()}, [2][]int{{1, 2}, nil})
 	})
 }
 

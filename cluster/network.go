@@ -29,8 +29,7 @@ type network struct {
 	keys    atomic.Pointer[keyring]
 	packets chan *memberlist.Packet
 	streams chan net.Conn
-	spare   buffers
-	polling atomic.Bool
+	spare   sync.Pool // of *[]byte, for corks
 
 	ctx   context.Context // ends at Shutdown
 	stop  context.CancelFunc

@@ -3,7 +3,8 @@
 //
 // Members are found with hashicorp/memberlist, and messages go directly between
 // nodes over mutual TLS. Delivery is at least once: a sender keeps each message
-// until it is settled, and gives it to another node if that one is lost.
+// until it is settled, and gives it to another node if that one is lost. An
+// entity's key has one owner, and in a partition only the larger side runs entities.
 package cluster
 
 import (
@@ -17,6 +18,9 @@ import (
 	"github.com/hashicorp/memberlist"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/cluster/internal/roster"
+	"github.com/mailroom/mailroom/cluster/internal/session"
+	"github.com/mailroom/mailroom/cluster/internal/shards"
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/inspect"
 	"github.com/mailroom/mailroom/internal/router"
@@ -31,25 +35,48 @@ type Node struct {
 	list *memberlist.Memberlist
 	conn *router.System // set before connected is closed
 
-	connected chan struct{}
-	leaveOnce once
+	connected    chan struct{}
+	leaveOnce    once
+	handOverWake chan struct{} // see wakeHandOver
 
-	// mu guards the rest, and all peers, sessions' sending sides, groups and
-	// entries. Neither user code nor memberlist is called with it held.
-	mu      sync.Mutex
-	self    *peer
-	peers   map[string]*peer // by per-start ID
-	byName  map[string]*peer // those whose tables are in use
-	lost    map[string]time.Time
-	table   ownTable
-	routes  routes
-	later   schedule
-	ledger  actors.Stats
-	joining bool
-	err     error
-	changed chan struct{}
-	chores  chores
-	events  chores
+	buffers      session.Buffers
+	spareEntries spareEntries
+	spareKeys    sync.Pool // of *keyState
+
+	// mu guards the rest, and all peers, sessions' sending sides, groups and entries. Neither user code nor
+	// memberlist is called with it held. Code that may have let a message move ends with unlockAndMove.
+	mu sync.Mutex
+
+	// Members:
+	self             *peer
+	peers            map[string]*peer // by per-start ID
+	byName           map[string]*peer // those whose tables are in use
+	lost             map[string]time.Time
+	sessions         uint64    // that it has begun
+	lookedAt, wokeAt time.Time // the last tick, and the last after a long gap
+
+	// Ownership:
+	roster        *roster.Roster
+	claims        claims
+	isOutnumbered bool
+
+	// Routing:
+	table       ownTable
+	routes      routes
+	later       schedule
+	local       localDeliveries
+	stirred     []*group
+	stirredKeys []*keyState
+	order       uint64 // of the last message
+	inWindows   int
+	ledger      actors.Stats
+
+	joining  bool
+	isClosed bool // to messages
+	err      error
+	changed  chan struct{}
+	chores   chores
+	events   chores
 }
 
 const (
@@ -75,14 +102,15 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 	}
 	n := &Node{
 		sys: sys, cfg: cfg, connected: make(chan struct{}), leaveOnce: once{done: make(chan struct{})}, joining: true,
-		peers: map[string]*peer{}, byName: map[string]*peer{}, lost: map[string]time.Time{},
+		peers: map[string]*peer{}, byName: map[string]*peer{}, lost: map[string]time.Time{}, handOverWake: make(chan struct{}, 1), lookedAt: time.Now(), claims: claims{},
+		table: ownTable{version: 1, listeners: map[uint64]*listener{}, entities: map[string]*listener{}},
+		local: localDeliveries{unsettled: map[*localDelivery]struct{}{}},
 	}
 	if n.net, err = listen(ctx, newID(), &n.cfg); err != nil {
 		return nil, err
 	}
-	n.routes.node = n
-	n.self = n.newPeer(n.net.id, n.Addr())
-	n.self.name, n.self.labels, n.self.known = sys.Name(), cfg.Labels, true
+	n.routes, n.roster = newRoutes(n), roster.New(n.net.id, n.Addr(), sys.Name(), cfg.AllSides)
+	n.self = &peer{id: n.net.id, addr: n.Addr(), name: sys.Name(), labels: cfg.Labels, known: true, needs: map[string]*shards.Bits{}}
 	n.byName[sys.Name()] = n.self
 	if err = (*router.System)(sys).Connect(ctx, (*carrier)(n)); err == nil {
 		n.conn = (*router.System)(sys)
@@ -95,7 +123,7 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 		err = sys.Extend(ctx, actors.Extension{
 			Name: inspect.ClusterName, Drain: n.drain, Flush: n.flush,
 			Close:   func(context.Context) error { n.leave(); return nil },
-			Health:  func(context.Context) error { return n.Err() },
+			Health:  func(context.Context) error { return n.health() },
 			Inspect: func(context.Context) (any, error) { return n.inspect(), nil },
 		})
 	}
@@ -112,18 +140,27 @@ func (n *Node) join(ctx context.Context) (err error) {
 		return fmt.Errorf("mailroom: cluster: %w", err)
 	}
 	n.net.tasks.Go(n.watch)
+	n.net.tasks.Go(n.handOver)
 	if err := n.joinSeeds(ctx); err != nil {
 		return err
 	}
 	n.net.tasks.Go(n.rejoin)
 
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.await(ctx, joinLimit, func() bool { return n.namesake() != nil || n.inStep(true) })
+	defer n.unlockAndMove()
+	version := n.table.version
+	n.await(ctx, joinLimit, func() bool { return n.namesake() != nil || n.inStep(version, true) })
 	if twin := n.namesake(); twin != nil {
 		return n.errNamesake(twin)
 	}
+	n.warnIfUnheard(version, "this node has joined")
 	n.joining = false
+	// A node that is in touch with all the others can now have its keys, or have asked for them, as Join returns.
+	n.await(ctx, roster.PingEvery, func() bool {
+		n.stepShards()
+		term, _ := n.roster.Term()
+		return term != nil && n.acknowledged() == n.table.version || n.uninformed(version) != ""
+	})
 	return ctx.Err()
 }
 
@@ -144,7 +181,7 @@ func (n *Node) Stats() actors.Stats {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	st := n.ledger
-	st.Pending = int64(n.routes.inWindows + n.later.count)
+	st.Pending = int64(n.inWindows + n.later.count)
 	return st
 }
 
@@ -175,7 +212,7 @@ func (n *Node) await(ctx context.Context, limit time.Duration, cond func() bool)
 			n.changed = make(chan struct{})
 		}
 		changed := n.changed
-		n.mu.Unlock()
+		n.unlockAndMove()
 		select {
 		case <-changed:
 		case <-ctx.Done():

@@ -6,29 +6,28 @@ import (
 	"slices"
 	"time"
 
+	"github.com/mailroom/mailroom/cluster/internal/roster"
+	"github.com/mailroom/mailroom/cluster/internal/shards"
 	"github.com/mailroom/mailroom/internal/wire"
 )
 
 const (
 	tickEvery = 250 * time.Millisecond
-	// A connection that owes an answer is pinged, and then broken and dialled again.
-	pingAfter  = time.Second
-	breakAfter = 5 * time.Second
-	// A peer is given up when it has not answered for so long, whatever gossip says.
+	// A peer answers a ping every second. If it has not for so long, its connection is broken and dialled again.
+	breakAfter = 3 * time.Second
+	// After so long it is given up, whatever gossip says.
 	loseAfter         = 10 * time.Second
-	loseRefusingAfter = 2 * time.Second // nothing listens at its address
-	loseReplacedAfter = 3 * time.Second // a newer start wants its name
-	idleAfter         = time.Minute     // its connection is closed until it is needed
+	goneAfter         = 2 * time.Second // nothing listens at its address
+	loseReplacedAfter = 3 * time.Second // a newer start wants its name, or it is no member
 )
 
-// peer is one start of another node. This node is a peer of its own, for
-// messages that waited in a queue and then turned out to be for here.
+// peer is one start of another node, or this node itself.
 type peer struct {
 	id, addr string
 	gossiped bool // memberlist has it
 
-	out *outbound // this node's messages to it
-	in  *inbound  // its messages to this node
+	out *sender   // this node's messages to it
+	in  *receiver // its messages to this node
 
 	// From its table:
 	known     bool
@@ -40,58 +39,54 @@ type peer struct {
 	endpoints map[uint64]*wire.Endpoint
 	instances map[uint64]*instance // of the endpoints, while its name is its own
 	finders   map[uint64][]func(error)
-	seen      uint64 // the version of this node's table that it has
+	needs     map[string]*shards.Bits // by the name of an Entities
+	seen      uint64                  // the version of this node's table that it has
 
-	// What the watchdog last saw:
-	progress uint64
-	alive    time.Time // its last sign of life, or the last time that none was due
-	used     time.Time
-}
-
-func (n *Node) newPeer(id, addr string) *peer {
-	p := &peer{id: id, addr: addr, alive: time.Now(), used: time.Now()}
-	n.openSession(p)
-	return p
-}
-
-func (n *Node) everyPeer() []*peer {
-	return append(slices.Collect(maps.Values(n.peers)), n.self)
+	isDown     bool      // the last dial failed
+	refusedAt  time.Time // since when nothing has listened at its address
+	isGranting bool      // its last answer counted this node as a member
+	progress   uint64    // of its session, at the last look
+	alive      time.Time // its last sign of life
 }
 
 // meet returns the peer with this ID, and greets it if it is new.
 func (n *Node) meet(id, addr string) *peer {
 	p := n.peers[id]
 	if p == nil && id != n.self.id && len(n.peers) < maxPeers && n.net.ctx.Err() == nil {
-		p = n.newPeer(id, addr)
+		p = &peer{id: id, addr: addr, alive: time.Now(), needs: map[string]*shards.Bits{}}
 		n.peers[id] = p
-		p.out.control(n.wholeTable())
+		n.openSession(p)
 	}
 	return p
 }
 
 // forget ends all dealings with a peer.
 func (n *Node) forget(p *peer) {
-	if n.peers[p.id] != p {
-		return
-	}
 	delete(n.peers, p.id)
 	if p.known && !p.leaving && len(n.lost) < maxPeers {
 		n.lost[p.addr] = time.Now()
 	}
 	n.dropTable(p)
-	n.failOver(p, p.out)
+	p.out.close()
 	if p.in != nil {
-		p.in.end()
+		p.in.close()
 	}
 	n.signal()
 }
 
-// lose gives up on a peer, but goes on dialling it while gossip says that it lives.
+// markGone forgets a peer whose process has ended.
+func (n *Node) markGone(p *peer) {
+	n.roster.MarkGone(p.id)
+	n.forget(p)
+	n.reconcile()
+}
+
+// lose gives up on a peer, but goes on dialling it while it is a member, or gossip says that it lives.
 func (n *Node) lose(p *peer) {
 	n.forget(p)
-	if p.gossiped {
+	if p.gossiped || n.roster.IsMember(p.id) {
 		if again := n.meet(p.id, p.addr); again != nil {
-			again.gossiped, again.out.failed = true, true
+			again.gossiped, again.isDown, again.refusedAt = p.gossiped, true, p.refusedAt
 		}
 	}
 }
@@ -100,22 +95,18 @@ func (n *Node) lose(p *peer) {
 func (n *Node) restartSession(p *peer) {
 	old := p.out
 	n.openSession(p)
-	p.seen = 0
-	p.out.control(n.wholeTable())
 	if p.version > 0 && n.byName[p.name] == p {
-		p.out.control(&wire.Frame{Seen: p.version})
+		p.out.Tell(&wire.Control{Seen: p.version})
 	}
-	n.failOver(p, old)
+	old.close()
 }
 
-// inStep reports whether every peer that can be reached has this node's table
-// and, if mutual, has sent its own.
-func (n *Node) inStep(mutual bool) bool { return n.inStepAt(n.table.version, mutual) }
-
-func (n *Node) inStepAt(version uint64, mutual bool) bool {
+// inStep reports whether every peer that can be reached has this version of
+// this node's table and, if mutual, has sent its own.
+func (n *Node) inStep(version uint64, mutual bool) bool {
 	for _, p := range n.peers {
-		unreachable := p.out.failed && (!p.known || !p.out.refusedAt.IsZero())
-		if !unreachable && !p.leaving && (p.seen < version || mutual && !p.known) {
+		isOutOfReach := p.isDown && (!p.known || !p.refusedAt.IsZero())
+		if !isOutOfReach && !p.leaving && (p.seen < version || mutual && !p.known) {
 			return false
 		}
 	}
@@ -124,66 +115,68 @@ func (n *Node) inStepAt(version uint64, mutual bool) bool {
 
 // watch is the node's one periodic task.
 func (n *Node) watch() {
+	var pingedAt time.Time
 	for last := time.Now(); n.net.pause(tickEvery); {
 		now := time.Now()
-		asleep := now.Sub(last) > pingAfter // this process was, so its peers are not to blame
-		last = now
 		n.mu.Lock()
+		if now.Sub(last) > roster.PingEvery { // this process was asleep, so its peers are not to blame
+			n.wokeAt = now
+		}
+		n.lookedAt, last = now, now
 		for _, p := range slices.Collect(maps.Values(n.peers)) {
-			if asleep {
-				p.alive = now
-			}
 			n.checkOn(p, now)
 		}
-		n.expire(now)
-		n.signal()
-		twin := n.namesake()
-		// A newcomer gives way in Join. One that is still here did not know of this node.
-		if twin != nil && !n.joining && n.err == nil && twin.id < n.self.id && twin.alive.Sub(twin.knownAt) > 2*syncLimit {
-			err := n.errNamesake(twin)
-			n.err = err
-			n.log(slog.LevelError, "leaving the cluster", "error", err)
-			go n.quit(err) // it waits for this goroutine, and Shutdown waits for it
+		if now.Sub(pingedAt) > roster.PingEvery-tickEvery/2 {
+			pingedAt = now
+			n.pingAll()
 		}
-		n.mu.Unlock()
+		n.reconcile()
+		n.expire(now)
+		n.giveWay()
+		n.unlockAndMove()
+	}
+}
+
+func (n *Node) pingAll() {
+	for _, p := range n.peers {
+		p.out.Ping()
 	}
 }
 
 func (n *Node) checkOn(p *peer, now time.Time) {
-	o, contested := p.out, n.contested(p)
-	_, open := o.state()
-	owes := open || o.unsettled > 0 || len(o.queue) > 0 || contested || o.pinged
-	if progress := o.progress.Load(); progress != p.progress || !owes {
-		p.progress, p.alive, o.pinged = progress, now, false
-	}
-	if owes {
-		p.used = now
+	s := p.out
+	if progress := s.Progress(); progress != p.progress && progress > 0 || n.wokeAt.Equal(now) {
+		p.progress, p.alive = progress, now
 	}
 	switch silent := now.Sub(p.alive); {
-	case !p.known && o.failed && p.gossiped: // it is lost already, and is being dialled
-	case silent > loseAfter, contested && silent > loseReplacedAfter,
-		!o.refusedAt.IsZero() && now.Sub(o.refusedAt) > loseRefusingAfter:
+	case n.peers[p.id] != p:
+	case !p.refusedAt.IsZero() && now.Sub(p.refusedAt) > goneAfter && now.Sub(n.wokeAt) > goneAfter:
+		n.markGone(p)
+	case silent > loseAfter, p.known && silent > loseReplacedAfter && (n.isContested(p) || !n.roster.IsMember(p.id)):
 		n.lose(p)
-	case silent > breakAfter && o.conn != nil && now.Sub(o.connectedAt) > breakAfter:
-		_ = o.conn.Close()
-	case silent >= pingAfter || open && o.unsettled == 0:
-		o.ping()
-	case now.Sub(p.used) > idleAfter && o.conn != nil:
-		_ = o.conn.Close()
+	case silent > breakAfter && s.conn != nil && now.Sub(s.connectedAt) > breakAfter:
+		_ = s.conn.Close()
 	}
 }
 
-// contested reports whether another start of a node has the same name as p.
-func (n *Node) contested(p *peer) bool {
-	if !p.known || p.leaving || len(n.peers)+1 == len(n.byName) {
-		return false
-	}
-	for _, other := range n.everyPeer() {
+// isContested reports whether another start of a node has the same name as p.
+func (n *Node) isContested(p *peer) bool {
+	for _, other := range n.peers {
 		if other != p && other.known && !other.leaving && other.name == p.name {
-			return true
+			return !p.leaving
 		}
 	}
-	return false
+	return !p.leaving && p.name == n.self.name
+}
+
+// giveWay leaves the cluster if an older node has this one's name. A newcomer does so in Join; one that is still here did not know of it.
+func (n *Node) giveWay() {
+	if twin := n.namesake(); twin != nil && !n.joining && n.err == nil && twin.id < n.self.id && twin.alive.Sub(twin.knownAt) > 2*syncLimit {
+		err := n.errNamesake(twin)
+		n.err = err
+		n.log(slog.LevelError, "leaving the cluster", "error", err)
+		go n.quit(err) // it waits for the watch, and Shutdown waits for it
+	}
 }
 
 func (n *Node) logProtocolError(p *peer, err error) {

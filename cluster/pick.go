@@ -1,21 +1,72 @@
 package cluster
 
 import (
-	"slices"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/mailroom/mailroom/cluster/internal/shards"
 )
 
-// owner picks by rendezvous hashing, so that a change of instances moves few keys.
-func (g *group) owner(key string) (best *instance) {
+const (
+	loadIsFresh = time.Second
+	shunFor     = time.Second
+)
+
+// pick returns where a message goes now, or nil if there is nowhere. For an
+// entity it also returns the version of the claim which says so, or 0 to ask for the key.
+func (g *group) pick(key, typ string) (inst *instance, claim uint64) {
+	switch inst = g.pinned; {
+	case g.node.isClosed:
+		return nil, 0
+	case inst != nil && inst.listener != nil && !inst.gone && !inst.isShunned():
+		return inst, 0 // though it is withdrawn; see serveOwnDelayed
+	case inst != nil:
+	case g.isEntities:
+		return g.pickOwner(key, typ)
+	case key != "":
+		inst = g.highest(key, "")
+	default:
+		return g.leastLoaded(), 0
+	}
+	if inst == nil || !inst.usable() {
+		return nil, 0
+	}
+	return inst, 0
+}
+
+func (g *group) pickOwner(key, typ string) (*instance, uint64) {
+	inst := g.holder(key)
+	switch {
+	case key == "" && (inst == nil || g.rekeyed > 0 || !inst.takes(typ)):
+		// Always the same one, which answers with the keys in order.
+		if inst = g.highest(g.node.self.id, typ); inst != nil && inst.usable() {
+			return inst, 0
+		}
+	case inst != nil && inst.takes(typ):
+		return inst, inst.claim.Version
+	case inst != nil:
+		g.node.need(g.name, key)
+	}
+	return nil, 0
+}
+
+// holder returns the instance that has said that it runs an entity, or nil. For a key that is not known, it must run them all.
+func (g *group) holder(key string) *instance {
+	shard := shards.Of(key)
+	for _, inst := range g.instances {
+		if c := inst.claim; c != nil && c.Holds.Has(shard) && (key != "" || c.Holds.IsFull()) {
+			return inst
+		}
+	}
+	return nil
+}
+
+// highest picks by rendezvous hashing, among the instances that take a type if that is given.
+func (g *group) highest(key, typ string) (best *instance) {
 	hash, most := xxhash.Sum64String(key), uint64(0)
 	for _, inst := range g.instances {
-		// The finaliser of SplitMix64. Every node must compute the same, so it cannot change.
-		score := hash ^ inst.hash
-		score = (score ^ score>>30) * 0xbf58476d1ce4e5b9
-		score = (score ^ score>>27) * 0x94d049bb133111eb
-		if score ^= score >> 31; inst.open() && (best == nil || score > most) {
+		if score := shards.Score(inst.hash, hash); inst.open() && (best == nil || score > most) && (typ == "" || inst.takes(typ)) {
 			best, most = inst, score
 		}
 	}
@@ -40,11 +91,13 @@ func (g *group) leastLoaded() (best *instance) {
 	return best
 }
 
-func (i *instance) usable() bool {
+func (i *instance) usable() bool { return i.open() && !i.isShunned() }
+
+func (i *instance) isShunned() bool {
 	if !i.shunned.IsZero() && time.Now().After(i.shunned) {
 		i.shunned = time.Time{}
 	}
-	return i.open() && i.shunned.IsZero()
+	return !i.shunned.IsZero()
 }
 
 func (i *instance) load() int {
@@ -55,24 +108,4 @@ func (i *instance) load() int {
 		i.others = 0
 	}
 	return i.unsettled + i.others
-}
-
-// pick returns where a message goes now, or nil if there is nowhere.
-func (g *group) pick(key string) *instance {
-	inst := g.pinned
-	switch {
-	case inst != nil && inst.listener != nil && !inst.gone && time.Now().After(inst.shunned):
-		return inst // though it is withdrawn; see serveOwnDelayed
-	case inst != nil:
-	case key != "":
-		inst = g.owner(key)
-	case slices.ContainsFunc(g.instances, func(i *instance) bool { return i.keyed }):
-		inst = g.owner(g.node.self.id) // always the same one, which answers with the keys in order
-	default:
-		return g.leastLoaded()
-	}
-	if inst == nil || !inst.usable() {
-		return nil
-	}
-	return inst
 }

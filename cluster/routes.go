@@ -2,14 +2,13 @@ package cluster
 
 import (
 	"cmp"
-	"fmt"
+	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
 
-	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/cluster/internal/shards"
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -24,7 +23,8 @@ type instance struct {
 	keyed    bool
 	hash     uint64 // of its node's name, so that a restart gets the same keys
 	types    []string
-	direct   *group // of the messages for it alone; made on first use
+	claim    *shards.Claim // if it has entities, and its node has said which
+	direct   *group        // of the messages for it alone; made on first use
 
 	gone, forGood bool
 	unsettled     int
@@ -34,115 +34,130 @@ type instance struct {
 }
 
 func newInstance(p *peer, e *wire.Endpoint) *instance {
-	return &instance{
-		peer: p, id: e.GetId(), name: e.GetName(), keyed: e.GetKeyed(), hash: xxhash.Sum64String(p.name),
-		kind: transport.Kind(min(e.GetKind(), 255)),
-	}
+	kind := transport.Kind(min(e.GetKind(), 255))
+	return &instance{peer: p, id: e.GetId(), name: e.GetName(), kind: kind, keyed: e.GetKeyed() && kind == transport.Handler, hash: xxhash.Sum64String(p.name)}
 }
 
 // open reports whether the instance takes new messages from other nodes.
 func (i *instance) open() bool { return !i.gone && (i.listener == nil || !i.listener.withdrawn) }
 
-// routes is where each type goes, in the whole cluster.
-type routes struct {
-	node      *Node
-	types     map[string]*typeRoutes
-	busy      map[*group]struct{}  // with messages that wait to be placed
-	absent    map[*group]struct{}  // with no instance
-	dropped   map[groupName]*group // on no route, but their keys still hold up a successor's messages
-	spare     sync.Pool            // of *entry
-	inWindows int
-	order     uint64
-	rekeyed   bool // the instances of some Entities have changed
-	closed    bool
-}
-
-type groupName struct{ typ, subscription string }
-
-type typeRoutes struct {
-	name      string
-	groups    map[string]*group // by subscription; the handler's is ""
-	named     []*group          // the subscriptions
-	broadcast []*instance
-}
-
-func (r *routes) find(typ, subscription string) *group {
-	if t := r.types[typ]; t != nil {
-		return t.groups[subscription]
-	}
-	return nil
-}
-
-func (r *routes) of(typ string) *typeRoutes {
-	if r.types[typ] == nil {
-		if r.types == nil {
-			r.types, r.absent, r.dropped = map[string]*typeRoutes{}, map[*group]struct{}{}, map[groupName]*group{}
-		}
-		r.types[typ] = &typeRoutes{name: typ, groups: map[string]*group{}}
-	}
-	return r.types[typ]
-}
-
-func (r *routes) group(typ, subscription string) *group {
-	t := r.of(typ)
-	if t.groups[subscription] == nil {
-		name := groupName{typ, subscription}
-		g := cmp.Or(r.dropped[name], &group{node: r.node, typ: typ, subscription: subscription})
-		delete(r.dropped, name)
-		t.groups[subscription], g.alone[0].Queue = g, g
-		if subscription != "" {
-			t.named = append(t.named, g)
-		}
-	}
-	return t.groups[subscription]
-}
+func (i *instance) takes(typ string) bool { return slices.Contains(i.types, typ) }
 
 func (i *instance) shared() bool {
 	return i.kind == transport.Subscription || i.kind == transport.Handler
 }
 
-func (i *instance) subscription() string {
-	if i.kind == transport.Handler {
-		return ""
-	}
-	return i.name
+// groupName says which instances share some messages. All the commands of one Entities have one group, since they have one order.
+type groupName struct {
+	typ          string
+	subscription string // empty for a handler
+	entities     string // in place of both
 }
 
-// setTypes changes the routes on which an instance lies. Kinds that this build
-// does not know are on none.
+func (i *instance) groupFor(typ string) groupName {
+	switch {
+	case i.keyed:
+		return groupName{entities: i.name}
+	case i.kind == transport.Handler:
+		return groupName{typ: typ}
+	}
+	return groupName{typ: typ, subscription: i.name}
+}
+
+// routes is where each type goes, in the whole cluster.
+type routes struct {
+	node     *Node
+	types    map[string]*typeRoutes
+	groups   map[groupName]*group
+	entities map[string]*group    // those of the groups, by name
+	absent   map[*group]struct{}  // with no instance
+	waiting  map[*group]struct{}  // with messages that have nowhere to go yet
+	dropped  map[groupName]*group // on no route, but their keys still hold up a successor's messages
+}
+
+func newRoutes(n *Node) routes {
+	return routes{
+		node: n, types: map[string]*typeRoutes{}, groups: map[groupName]*group{}, entities: map[string]*group{},
+		absent: map[*group]struct{}{}, waiting: map[*group]struct{}{}, dropped: map[groupName]*group{},
+	}
+}
+
+type typeRoutes struct {
+	handlers      []*group // more than one only while builds differ
+	subscriptions []*group
+	broadcast     []*instance
+}
+
+func (r *routes) of(typ string) *typeRoutes {
+	if r.types[typ] == nil {
+		r.types[typ] = new(typeRoutes)
+	}
+	return r.types[typ]
+}
+
+// group returns the one with this name, which it makes if need be, and puts on a type's route.
+func (r *routes) group(name groupName, typ string) *group {
+	g := r.groups[name]
+	if g == nil {
+		g = r.dropped[name]
+		if delete(r.dropped, name); g == nil {
+			g = newGroup(r.node, name, cmp.Or(name.entities, name.subscription))
+		}
+		if r.groups[name] = g; g.isEntities {
+			r.entities[name.entities] = g
+		}
+	}
+	if t := r.of(typ); !slices.Contains(g.types, typ) {
+		if g.types = append(g.types, typ); name.subscription == "" {
+			t.handlers = append(t.handlers, g)
+		} else {
+			t.subscriptions = append(t.subscriptions, g)
+		}
+	}
+	return g
+}
+
+func without[T comparable](list []T, one T) []T {
+	return slices.DeleteFunc(list, func(other T) bool { return other == one })
+}
+
+// setTypes changes the routes on which an instance lies. Kinds that this build does not know are on none.
 func (r *routes) setTypes(inst *instance, types []string, forGood bool) {
 	old := inst.types
 	inst.types = slices.Compact(slices.Sorted(slices.Values(types)))
-	r.rekeyed = r.rekeyed || inst.keyed
-	without := func(list []*instance) []*instance {
-		return slices.DeleteFunc(list, func(i *instance) bool { return i == inst })
-	}
 	for _, typ := range old {
-		switch _, stays := slices.BinarySearch(inst.types, typ); {
-		case stays:
+		switch {
+		case inst.takes(typ):
 		case inst.kind == transport.Broadcast:
-			r.of(typ).broadcast = without(r.of(typ).broadcast)
+			r.of(typ).broadcast = without(r.of(typ).broadcast, inst)
 			r.prune(typ)
-		case inst.shared():
-			g := r.group(typ, inst.subscription())
-			if g.instances = without(g.instances); len(g.instances) > 0 {
-				continue
-			}
-			if g.expectedUntil, r.absent[g] = time.Now().Add(rememberFor), (struct{}{}); forGood {
-				r.drop(g)
-			}
+		case inst.shared() && (!inst.keyed || len(inst.types) == 0):
+			r.leave(r.groups[inst.groupFor(typ)], inst, forGood)
 		}
 	}
 	for _, typ := range inst.types {
-		switch _, was := slices.BinarySearch(old, typ); {
-		case was:
+		switch {
+		case slices.Contains(old, typ):
 		case inst.kind == transport.Broadcast:
 			r.of(typ).broadcast = append(r.of(typ).broadcast, inst)
 		case inst.shared():
-			g := r.group(typ, inst.subscription())
-			g.instances, g.name, g.expectedUntil = append(g.instances, inst), inst.name, time.Time{}
+			g := r.group(inst.groupFor(typ), typ)
+			g.instances, g.name, g.expectedUntil = append(without(g.instances, inst), inst), inst.name, time.Time{}
 			delete(r.absent, g)
 		}
+	}
+}
+
+// leave takes an instance out of its group, which may be nil.
+func (r *routes) leave(g *group, inst *instance, forGood bool) {
+	if g == nil || !slices.Contains(g.instances, inst) {
+		return
+	}
+	g.instances = without(g.instances, inst)
+	if len(g.instances) == 0 && forGood {
+		r.drop(g)
+	} else if len(g.instances) == 0 {
+		g.expectedUntil, r.absent[g] = time.Now().Add(rememberFor), struct{}{}
 	}
 }
 
@@ -150,16 +165,21 @@ func (r *routes) setTypes(inst *instance, types []string, forGood bool) {
 func (r *routes) drop(g *group) {
 	g.expectedUntil = time.Time{}
 	delete(r.absent, g)
-	t := r.of(g.typ)
-	if delete(t.groups, g.subscription); len(g.keys) > 0 {
-		r.dropped[groupName{g.typ, g.subscription}] = g
+	delete(r.groups, g.groupName)
+	delete(r.entities, g.entities)
+	if len(g.keys) > 0 {
+		r.dropped[g.groupName] = g
 	}
-	t.named = slices.DeleteFunc(t.named, func(other *group) bool { return other == g })
-	r.prune(g.typ)
+	for _, typ := range g.types {
+		t := r.of(typ)
+		t.handlers, t.subscriptions = without(t.handlers, g), without(t.subscriptions, g)
+		r.prune(typ)
+	}
+	g.types = nil
 }
 
 func (r *routes) prune(typ string) {
-	if t := r.types[typ]; len(t.groups) == 0 && len(t.broadcast) == 0 {
+	if t := r.types[typ]; len(t.handlers)+len(t.subscriptions)+len(t.broadcast) == 0 {
 		delete(r.types, typ)
 	}
 }
@@ -167,13 +187,18 @@ func (r *routes) prune(typ string) {
 // absences tells a new node what is expected back, so that a deploy which
 // restarts the sender too does not look like "no subscriber".
 func (r *routes) absences() (list []*wire.Absence) {
+	add := func(name groupName, typ string, left time.Duration) {
+		list = append(list, &wire.Absence{Type: typ, Subscription: name.subscription, Entities: name.entities, NanosLeft: int64(left)})
+	}
 	for g := range r.absent {
-		list = append(list, &wire.Absence{Type: g.typ, Subscription: g.subscription, NanosLeft: int64(time.Until(g.expectedUntil))})
+		for _, typ := range g.types {
+			add(g.groupName, typ, time.Until(g.expectedUntil))
+		}
 	}
 	for _, l := range r.node.table.listeners {
 		if inst := l.instance; l.withdrawn && !inst.forGood && inst.shared() {
 			for _, typ := range inst.types {
-				list = append(list, &wire.Absence{Type: typ, Subscription: inst.subscription(), NanosLeft: int64(rememberFor)})
+				add(inst.groupFor(typ), typ, rememberFor)
 			}
 		}
 	}
@@ -182,121 +207,36 @@ func (r *routes) absences() (list []*wire.Absence) {
 
 func (r *routes) remember(list []*wire.Absence) {
 	for _, a := range list {
-		if left := time.Duration(a.GetNanosLeft()); left > 0 && len(r.absent) < maxEndpoints && r.find(a.GetType(), a.GetSubscription()) == nil {
-			g := r.group(a.GetType(), a.GetSubscription())
-			g.name, g.expectedUntil, r.absent[g] = g.subscription, time.Now().Add(min(left, rememberFor)), struct{}{}
+		name, left := groupName{typ: a.GetType(), subscription: a.GetSubscription()}, min(time.Duration(a.GetNanosLeft()), rememberFor)
+		if a.GetEntities() != "" {
+			name = groupName{entities: a.GetEntities()}
 		}
-	}
-}
-
-func (c *carrier) Route(to transport.Address) (list []transport.Destination, _ error) {
-	n := (*Node)(c)
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	var node *peer
-	if to.Node != "" {
-		if node = n.byName[to.Node]; node == nil {
-			return list, errUnknownNode(to.Node)
-		}
-	}
-	add := func(g *group) {
-		if to.Elsewhere {
-			if slices.ContainsFunc(g.instances, func(i *instance) bool { return i.listener == nil }) {
-				list = g.alone[:]
-			}
-		} else if node == nil {
-			if d := n.destination(g, to); list == nil && d.Queue != nil {
-				list = g.alone[:] // the usual case, which then allocates nothing
-			} else {
-				list = append(list, d)
-			}
-		} else if i := slices.IndexFunc(g.instances, func(i *instance) bool { return i.peer == node }); i >= 0 {
-			list = append(list, n.directTo(g.instances[i]))
-		}
-	}
-	switch t := cmp.Or(n.routes.types[to.Type], &typeRoutes{}); to.Kind {
-	case transport.Actor:
-		inst, err := n.findActor(to.Node, to.Name)
-		if err != nil {
-			return list, err
-		}
-		return append(list, n.directTo(inst)), nil
-	case transport.Handler:
-		if g := t.groups[""]; g != nil {
-			add(g)
-		}
-		if list == nil {
-			return list, fmt.Errorf("%w for %s on %s", actors.ErrNoHandler, to.Type, cmp.Or(quoted(to.Node), "any node"))
-		}
-	default:
-		for _, g := range t.named {
-			if to.Name == "" || to.Name == g.subscription {
-				add(g)
-			}
-		}
-		for _, inst := range t.broadcast {
-			if (node == nil || inst.peer == node) && (to.Name == "" || to.Name == inst.name && node != nil) {
-				list = append(list, n.directTo(inst))
+		if known := r.groups[name]; left > 0 && len(r.absent) < maxEndpoints && (known == nil || len(known.instances) == 0) {
+			if g := r.group(name, a.GetType()); known == nil {
+				g.expectedUntil, r.absent[g] = time.Now().Add(left), struct{}{}
 			}
 		}
 	}
-	return list, nil
 }
 
-func quoted(node string) string {
-	if node == "" {
-		return ""
-	}
-	return fmt.Sprintf("node %q", node)
-}
-
-func errUnknownNode(name string) error {
-	return fmt.Errorf("%w %q: no member has that name; see Node.Members", actors.ErrUnknownNode, name)
-}
-
-func (n *Node) directTo(inst *instance) transport.Destination {
-	if inst.listener != nil {
-		return transport.Destination{Here: inst.listener.consumer}
-	}
-	return transport.Destination{Queue: inst.ownGroup(n)}
-}
-
-func (i *instance) ownGroup(n *Node) *group {
-	if i.direct == nil {
-		i.direct = &group{node: n, name: i.name, pinned: i}
-	}
-	return i.direct
-}
-
-func (n *Node) findActor(node, name string) (*instance, error) {
-	p := n.byName[node]
-	if p == nil {
-		return nil, errUnknownNode(node)
-	}
-	for _, inst := range p.instances {
-		if inst.kind == transport.Actor && inst.name == name {
-			return inst, nil
+// expire is the periodic part of routing.
+func (n *Node) expire(now time.Time) {
+	for g := range n.routes.absent {
+		if now.After(g.expectedUntil) {
+			n.routes.drop(g)
 		}
 	}
-	return nil, fmt.Errorf("%w: node %q has no exposed actor named %q", actors.ErrNoHandler, node, name)
+	maps.DeleteFunc(n.routes.dropped, func(_ groupName, g *group) bool { return len(g.keys) == 0 })
+	n.routesChanged() // an instance is shunned only for a time
 }
 
-func (c *carrier) Find(node, name string, gone func(error)) (transport.Endpoint, transport.Queue, error) {
-	n := (*Node)(c)
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	inst, err := n.findActor(node, name)
-	if err != nil {
-		return transport.Endpoint{}, nil, err
-	}
-	if n.routes.closed {
-		return transport.Endpoint{}, nil, fmt.Errorf("%w: %w", actors.ErrStopped, errLeft)
-	}
-	if p := inst.peer; gone != nil {
-		if p.finders == nil {
-			p.finders = map[uint64][]func(error){}
+// routesChanged has the messages that wait for a place look again.
+func (n *Node) routesChanged() {
+	for g := range n.routes.waiting {
+		for ks := range g.waiting {
+			n.stirKey(ks)
 		}
-		p.finders[inst.id] = append(p.finders[inst.id], gone)
+		n.stir(g)
 	}
-	return transport.Endpoint{Name: name, Kind: inst.kind, Types: inst.types}, n.directTo(inst).Queue, nil
+	n.signal()
 }

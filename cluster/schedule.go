@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/room"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -21,11 +22,16 @@ type schedule struct {
 	timer   *time.Timer
 }
 
-// byDue is a heap. An entry's tag is its index.
-type byDue []*entry
+type dueEntry struct {
+	*entry
+	due time.Time
+}
 
-func compareDue(a, b *entry) int {
-	return cmp.Or(a.message.Due.Compare(b.message.Due), cmp.Compare(a.order, b.order))
+// byDue is a heap. An entry's tag is its index.
+type byDue []dueEntry
+
+func compareDue(a, b dueEntry) int {
+	return cmp.Or(a.due.Compare(b.due), cmp.Compare(a.order, b.order))
 }
 
 func (h byDue) Len() int           { return len(h) }
@@ -37,17 +43,16 @@ func (h byDue) Swap(i, j int) {
 }
 
 func (h *byDue) Push(x any) {
-	e := x.(*entry) //nolint:forcetypeassert // container/heap
+	e := x.(dueEntry) //nolint:forcetypeassert // container/heap
 	e.tag, *h = uint64(len(*h)), append(*h, e)
 }
 
 func (h *byDue) Pop() any {
-	last := len(*h) - 1
-	(*h)[last], *h = nil, (*h)[:last]
+	*h = slices.Delete(*h, len(*h)-1, len(*h))
 	return nil
 }
 
-func (n *Node) schedule(e *entry) error {
+func (n *Node) schedule(e *entry, due time.Time) error {
 	s := &n.later
 	switch {
 	case n.self.leaving:
@@ -56,11 +61,11 @@ func (n *Node) schedule(e *entry) error {
 		return fmt.Errorf("%w: this node holds %d messages for later", actors.ErrMailboxFull, maxScheduled)
 	}
 	n.accept(e)
-	n.routes.order++
-	e.phase, e.order = scheduled, n.routes.order
+	n.order++
+	e.phase, e.order, e.isLater, e.keyState = scheduled, n.order, true, nil
 	s.count++
-	if heap.Push(&s.entries, e); e.tag == 0 {
-		n.wakeAt(e.message.Due)
+	if heap.Push(&s.entries, dueEntry{e, due}); e.tag == 0 {
+		n.wakeAt(due)
 	}
 	return nil
 }
@@ -75,27 +80,25 @@ func (n *Node) wakeAt(due time.Time) {
 
 func (n *Node) sendDue() {
 	n.mu.Lock()
-	defer n.mu.Unlock()
+	defer n.unlockAndMove()
 	s, now := &n.later, time.Now()
-	for len(s.entries) > 0 && !s.entries[0].message.Due.After(now) {
-		e := s.entries[0]
+	for len(s.entries) > 0 && !s.entries[0].due.After(now) {
+		e := s.entries[0].entry
 		s.remove(e)
 		n.regroup(e)
-		n.block(e)
+		e.group.block(e, room.OfRoom)
+		n.stir(e.group)
 	}
 	if len(s.entries) > 0 {
-		n.wakeAt(s.entries[0].message.Due)
+		n.wakeAt(s.entries[0].due)
 	}
-	n.moveAll()
 }
 
 // regroup finds the present group of a message whose own may have been replaced while it waited.
 func (n *Node) regroup(e *entry) {
 	g := e.group
 	if g.pinned == nil {
-		if current := n.routes.find(g.typ, g.subscription); current != nil {
-			e.group = current
-		}
+		e.group = cmp.Or(n.routes.groups[g.groupName], g)
 	} else if p := n.byName[g.pinned.peer.name]; g.pinned.gone && p != nil && g.pinned.kind != transport.Actor {
 		for _, inst := range p.instances {
 			if inst.name == g.name && inst.kind == g.pinned.kind {
@@ -109,10 +112,10 @@ func (s *schedule) remove(e *entry) { heap.Remove(&s.entries, int(e.tag)) }
 
 // dueAfter reports whether everything that is left is due after t.
 func (s *schedule) dueAfter(t time.Time) bool {
-	return s.count == len(s.entries) && s.entries[0].message.Due.After(t)
+	return s.count == len(s.entries) && s.entries[0].due.After(t)
 }
 
-func (s *schedule) takeAll() []*entry {
+func (s *schedule) takeAll() []dueEntry {
 	all := s.entries
 	if s.entries = nil; s.timer != nil {
 		s.timer.Stop()

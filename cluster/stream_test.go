@@ -255,7 +255,8 @@ func TestTheEndOfALongStreamArrivesWithNothingBehindIt(t *testing.T) {
 func TestAStreamGivesBackAllItsRoomInTheWindow(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newCluster(t)
-		a, b := c.start("a", func(cfg *cluster.Config) { cfg.WindowBytes = 1000 * len("7relay") }), c.start("b")
+		// A message also has a byte for its parts, two for its serial, and one for the length of its sender.
+		a, b := c.start("a", func(cfg *cluster.Config) { cfg.WindowBytes = 1000 * (len("7relay") + 4) }), c.start("b")
 		ref := check.Must(actors.Subscribe(b.System, "work", nothing[int]))
 		relay := check.Must(actors.Subscribe(a.System, "relay", func(ctx context.Context, _ string) error {
 			return check.Err(actors.PublishAll(ctx, a.System, slices.Repeat([]int{7}, 3000)))
@@ -298,9 +299,9 @@ func TestWhatAnUnmarshalerHasFilledInStaysAsItIs(t *testing.T) {
 	})
 }
 
-func TestRequestsAreAnsweredWithAndWithoutPolling(t *testing.T) {
+func TestRequestsAreAnsweredAcrossBrokenConnections(t *testing.T) {
 	c := newCluster(t)
-	a, b := c.start("a"), c.start("b", func(cfg *cluster.Config) { cfg.NoPolling = true })
+	a, b := c.start("a"), c.start("b")
 	check.Must(actors.Respond(b.System, "double", func(_ context.Context, n int) (int, error) { return 2 * n, nil }))
 	for n := range 2000 {
 		if n%500 == 250 {

@@ -17,35 +17,39 @@ const maxEndpoints = 100_000
 // ownTable is what this node listens for. Tables go over sessions, since gossip
 // carries only a few hundred bytes.
 type ownTable struct {
-	version   uint64
-	lastID    uint64
-	listeners map[uint64]*listener
+	version     uint64
+	lastID      uint64
+	listeners   map[uint64]*listener
+	entities    map[string]*listener // those of them that have entities, by name
+	hasNewNeeds bool
+	unheard     uint64 // the last version that was announced with some member out of reach
 }
 
-func (n *Node) stamp(t *wire.Table) *wire.Frame {
-	t.Version, t.Leaving = n.table.version, n.self.leaving
-	return &wire.Frame{Table: t}
+func (n *Node) stamp(t *wire.Table) *wire.Control {
+	t.Version, t.Leaving, t.Clock = n.table.version, n.self.leaving, n.roster.Epoch()
+	return &wire.Control{Table: t}
 }
 
-func (n *Node) wholeTable() *wire.Frame {
-	n.table.version = max(n.table.version, 1)
-	t := &wire.Table{Complete: true, Name: n.self.name, Labels: n.self.labels, Absent: n.routes.absences()}
+func (n *Node) wholeTable() *wire.Control {
+	t := &wire.Table{Complete: true, Name: n.self.name, Labels: n.self.labels, Absent: n.routes.absences(), Needs: n.needsToWire()}
 	for _, l := range n.table.listeners {
 		if !l.withdrawn {
 			t.Listening = append(t.Listening, l.endpoint)
+		}
+		if l.shards != nil {
+			t.Claims = append(t.Claims, l.claimToWire())
 		}
 	}
 	return n.stamp(t)
 }
 
-// announce sends a change to every peer, and returns its version.
-func (n *Node) announce(change *wire.Table) uint64 {
+// announce sends a change to every peer.
+func (n *Node) announce(change *wire.Table) {
 	n.table.version++
-	f := n.stamp(change)
+	c := n.stamp(change)
 	for _, p := range n.peers {
-		p.out.control(f)
+		p.out.Tell(c)
 	}
-	return n.table.version
 }
 
 // applyTable takes in a peer's table, or a change to it.
@@ -96,9 +100,10 @@ func (n *Node) applyTable(p *peer, t *wire.Table) error {
 			n.install(p, e)
 		}
 	}
+	n.applyClaims(p, t)
 	n.settleName(p.name)
 	if n.byName[p.name] == p || p.leaving { // one that waits for its name is not in step yet
-		p.out.control(&wire.Frame{Seen: p.version})
+		p.out.Tell(&wire.Control{Seen: p.version})
 	}
 	n.routesChanged()
 	return nil
@@ -127,7 +132,7 @@ func (n *Node) settleName(name string) {
 	for _, e := range heir.endpoints {
 		n.install(heir, e)
 	}
-	heir.out.control(&wire.Frame{Seen: heir.version})
+	heir.out.Tell(&wire.Control{Seen: heir.version})
 	n.emit(Joined, heir)
 }
 
@@ -136,6 +141,9 @@ func (n *Node) install(p *peer, e *wire.Endpoint) {
 	if inst == nil {
 		inst = newInstance(p, e)
 		p.instances[e.GetId()] = inst
+	}
+	if inst.keyed {
+		inst.claim = n.claims[inst.name][p.id]
 	}
 	n.routes.setTypes(inst, e.GetTypes(), true)
 }
@@ -182,24 +190,3 @@ func (n *Node) dropTable(p *peer) {
 }
 
 func errLost(p *peer) error { return fmt.Errorf("%w: %q at %s", actors.ErrNodeLost, p.name, p.addr) }
-
-// routesChanged moves what can now move.
-func (n *Node) routesChanged() {
-	n.moveAll()
-	n.signal()
-	if !n.routes.rekeyed {
-		return
-	}
-	n.routes.rekeyed = false
-	for _, l := range n.table.listeners {
-		if l.endpoint.GetKeyed() && !l.rebalancing {
-			l.rebalancing = true
-			n.enqueue(&n.chores, func() {
-				n.mu.Lock()
-				l.rebalancing = false
-				n.mu.Unlock()
-				l.consumer.Rebalance()
-			})
-		}
-	}
-}

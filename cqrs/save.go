@@ -88,7 +88,7 @@ func (s *Scope) appendOf(r *root, opts []actors.SendOption) (*journal.Append, er
 	id, now := uuid.Must(uuid.NewV7()).String(), time.Now().Truncate(time.Microsecond)
 	a := &journal.Append{Stream: r.stream(), Expected: r.version, CommitID: cmp.Or(given.GivenID, id), Named: given.GivenID != ""}
 	shared := []actors.SendOption{actors.Header(timeHeader, now.UTC().Format(time.RFC3339Nano)), actors.Header(commitHeader, a.CommitID)}
-	for key, value := range given.Headers {
+	for key, value := range given.Headers.Map() {
 		shared = append(shared, actors.Header(key, value))
 	}
 	for i, raised := range r.raised {
@@ -96,7 +96,7 @@ func (s *Scope) appendOf(r *root, opts []actors.SendOption) (*journal.Append, er
 			return nil, raised.err
 		}
 		l, version := raised.line, r.version+int64(i)+1
-		e := Event[Message]{ID: id + "-" + strconv.FormatInt(version, 10), Headers: given.Headers, Version: version, Time: now, CommitID: a.CommitID}
+		e := Event[Message]{ID: id + "-" + strconv.FormatInt(version, 10), Headers: given.Headers.Map(), Version: version, Time: now, CommitID: a.CommitID}
 		if e.Data, err = l.decode(raised.body); err != nil { // so that it shares nothing with the state
 			return nil, sentinel.Invalidf("a %v cannot be read back: %w", l.typ, err)
 		}

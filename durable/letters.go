@@ -33,7 +33,7 @@ func (s letters) put(ctx context.Context, list []actors.DeadLetter, more func(*t
 	}
 	rows := make([][]any, len(list))
 	for i, l := range list {
-		m := transport.Message{GivenID: l.ID, Source: l.Source, Key: l.Key, Sender: l.Sender, Headers: l.Headers, Priority: l.Priority}
+		m := transport.Message{GivenID: l.ID, Source: l.Source, Key: l.Key, Sender: l.Sender, Headers: transport.HeadersOf(l.Headers), Priority: l.Priority}
 		// One with an address, such as a future that was in memory, is kept whatever its size.
 		if m.Payload, err = payloadOf(a.conn, &l); err != nil && (l.To == nil || !errors.Is(err, actors.ErrTooLarge)) {
 			return err
@@ -115,7 +115,7 @@ func decodeLetter(conn *router.System, serial, actor string, data []byte) actors
 	m, ending := stored.GetEnvelope().Message(), stored.GetEnding()
 	m.Body = stored.GetBody()
 	return actors.DeadLetter{
-		Serial: serial, Actor: actor, Message: m.Payload, Payload: &m.Payload, ID: m.GivenID, Source: m.Source, Key: m.Key, Headers: m.Headers, Sender: m.Sender, Priority: m.Priority,
+		Serial: serial, Actor: actor, Message: m.Payload, Payload: &m.Payload, ID: m.GivenID, Source: m.Source, Key: m.Key, Headers: m.Headers.Map(), Sender: m.Sender, Priority: m.Priority,
 		Err: conn.Types().DecodeError(ending.GetError().Remote(ending.GetNode())), Attempts: int(ending.GetAttempts()),
 		Time: time.Unix(0, stored.GetUnixNanos()), To: stored.GetTarget().Address(), Parked: stored.GetParked(),
 	}

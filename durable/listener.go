@@ -69,7 +69,7 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 		s.deliver = func(ctx context.Context, h *hold) (transport.Held, error) {
 			m := h.message()
 			m.Moved = s.home != nil && s.home.moved.Swap(false)
-			return l.consumer.Deliver(ctx, m, h, true)
+			return l.consumer.Deliver(ctx, m, h, transport.Block)
 		}
 		k.mu.Lock()
 		known := l.sources[queue]

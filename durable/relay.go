@@ -141,7 +141,7 @@ func (r *relay) stalledRows(ctx context.Context) (causes []error, err error) {
 // deadLetter stores one, with the bytes that were written. If that fails, the row stays.
 func (r *relay) deadLetter(ctx context.Context, to *transport.Address, m *transport.Message, cause error) error {
 	l := actors.DeadLetter{
-		Serial: newID(), Actor: outboxQueue, Message: m.Payload, ID: m.ID(), Source: m.Source, Key: m.Key, Headers: m.Headers, Sender: m.Sender,
+		Serial: newID(), Actor: outboxQueue, Message: m.Payload, ID: m.ID(), Source: m.Source, Key: m.Key, Headers: m.Headers.Map(), Sender: m.Sender,
 		Priority: m.Priority, Err: cause, Attempts: m.Attempts + 1, Time: time.Now(), To: to,
 	}
 	err := letters{r.store}.Put(ctx, []actors.DeadLetter{l})

@@ -11,6 +11,7 @@ import (
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/keyset"
 	"github.com/mailroom/mailroom/internal/message"
+	"github.com/mailroom/mailroom/internal/room"
 	"github.com/mailroom/mailroom/internal/sentinel"
 )
 
@@ -26,9 +27,16 @@ type Arrival struct {
 	IsRepeat bool // it is sent again on purpose, so it is no duplicate, and no filter drops it
 	IsForced bool // it needs no room
 	NoWait   bool // a full mailbox refuses it
+	Queues   bool // it has a Sink, and waits for room with no goroutine; if it is refused then, it is turned away
 
-	keys   keys
-	number uint64 // of its sender among those that have had to wait; 0 if it has not
+	keys keys
+}
+
+// ticketSink gives a ticket to a message that has only a Sink in its Meta.
+func (a *Arrival) ticketSink() {
+	if a.Ticket == nil {
+		a.Ticket = ticketFor(a.Meta)
+	}
 }
 
 // keys is what the user's functions say of a message.
@@ -44,20 +52,23 @@ var ErrRemembered = errors.New("mailroom: already handled")
 
 // Post accepts or refuses a message. If it must wait for room, Post puts its sender in line and returns that wait.
 func (m *Mailbox[T]) Post(msg T, a *Arrival) (wait *Waiter, err error) {
+	if m.needsTickets {
+		a.ticketSink()
+	}
 	if m.hasKeys {
 		if err := m.findKeys(msg, a); err != nil {
 			return nil, err
 		}
 	}
 	m.mu.Lock()
-	var lack shortage
+	var lack room.Shortage
 	if m.state.IsRefusing || m.state.isDraining() {
 		err = m.refusal(a)
 	}
 	if err == nil {
 		lack, err = m.admit(msg, a)
 	}
-	if lack != lacksNothing {
+	if lack != room.None {
 		wait = m.addSender(msg, a, lack)
 	}
 	m.unlockAndAct()
@@ -127,17 +138,8 @@ func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 	return nil
 }
 
-// shortage is why a message cannot be accepted yet.
-type shortage uint8
-
-const (
-	lacksNothing shortage = iota
-	lacksRoom
-	lacksShare // its key has taken all that one key may
-)
-
-func (m *Mailbox[T]) errLacks(lack shortage, key string) error {
-	if lack == lacksShare {
+func (m *Mailbox[T]) errLacks(lack room.Shortage, key string) error {
+	if lack == room.OfShare {
 		return fmt.Errorf("%w: key %q has its share of %q, which is at most half of its capacity of %d", sentinel.ErrMailboxFull, key, m.name(), m.config.Capacity)
 	}
 	return fmt.Errorf("%w: %q has no room for the message, at a capacity of %d", sentinel.ErrMailboxFull, m.name(), m.config.Capacity)
@@ -145,64 +147,63 @@ func (m *Mailbox[T]) errLacks(lack shortage, key string) error {
 
 // admit accepts, drops or refuses a message, or else says what it must wait for.
 // A sender that has waited calls it from the front of the line for room.
-func (m *Mailbox[T]) admit(msg T, a *Arrival) (shortage, error) {
+func (m *Mailbox[T]) admit(msg T, a *Arrival) (room.Shortage, error) {
 	var l *lane[T]
 	if m.hasKeys {
 		if original, is := m.isDuplicate(a); is {
-			return lacksNothing, m.dropDuplicate(original, a.Ticket)
+			return room.None, m.dropDuplicate(original, a.Ticket)
 		} else if a.keys.order != "" {
 			l = m.more.lanes[a.keys.order]
 		}
 	}
 	if m.size >= m.config.Capacity || m.hasWaits || l != nil || a.Due != 0 { // or nothing can be short
-		if lack := m.shortageFor(a, l); lack != lacksNothing {
+		if lack := m.shortageFor(a, l); lack != room.None {
 			return m.overflow(msg, a, lack)
 		}
 	}
 	m.accept(msg, a, l)
-	return lacksNothing, nil
+	return room.None, nil
 }
 
 // overflow applies the rule for a full mailbox.
-func (m *Mailbox[T]) overflow(msg T, a *Arrival, lack shortage) (shortage, error) {
+func (m *Mailbox[T]) overflow(msg T, a *Arrival, lack room.Shortage) (room.Shortage, error) {
+	a.ticketSink()
 	switch rule := m.config.Overflow; {
 	case a.Due != 0:
-		return lacksNothing, fmt.Errorf("%w: %q holds %d messages for later; see mailbox.MaxScheduled",
+		return room.None, fmt.Errorf("%w: %q holds %d messages for later; see mailbox.MaxScheduled",
 			sentinel.ErrMailboxFull, m.owner.Name(), m.config.MaxScheduled)
 	case (rule == Wait || a.Ticket.mustBeKept()) && !a.NoWait:
 		return lack, nil
 	case rule == Wait || rule == Reject || a.Ticket.mustBeKept():
-		return lacksNothing, m.errLacks(lack, a.keys.order)
+		return room.None, m.errLacks(lack, a.keys.order)
 	case rule == DropNewest || !m.dropOldest():
 		m.ledger.countPassing(dropped)
 		a.Ticket.end(m.errLacks(lack, a.keys.order))
 	default:
 		m.accept(msg, a, m.more.lanes[a.keys.order]) // the oldest may have been the last of its lane
 	}
-	return lacksNothing, nil
+	return room.None, nil
 }
 
-func (m *Mailbox[T]) shortageFor(a *Arrival, l *lane[T]) shortage {
+func (m *Mailbox[T]) shortageFor(a *Arrival, l *lane[T]) room.Shortage {
 	x := m.more
 	switch {
 	case a.Due != 0 && m.extras().nScheduled >= m.config.MaxScheduled:
-		return lacksRoom
+		return room.OfRoom
 	case a.Due != 0 || a.IsForced:
-		return lacksNothing
-	case x != nil && x.senders.Len() > 0 && a.number == 0 || !m.hasRoom():
-		return lacksRoom
-	case l == nil || !m.config.HasEntities || a.Ticket.mustBeKept():
-		return lacksNothing
-	case m.config.Overflow == DropOldest || m.config.Overflow == DropNewest: // nothing is dropped while there is room
-		return lacksNothing
+		return room.None
+	case x != nil && x.senders.IsAhead() || !m.hasRoom():
+		return room.OfRoom
+	case l == nil || !m.config.HasEntities || a.Ticket.mustBeKept() && !a.Queues: // a store or broker has its own limit for a key
+		return room.None
+	case !a.Queues && (m.config.Overflow == DropOldest || m.config.Overflow == DropNewest): // nothing is dropped while there is room
+		return room.None
 	case a.From.IsRunning() && a.From.Key == &l.Key: // an entity that waited for its own share would wait for itself
-		return lacksNothing
-	// A key may take no more than it leaves free. So one that is stuck stops at half of the
-	// mailbox, the next at half of the rest, and so on. A carrier has its own limit for a key.
-	case l.load() >= m.config.Capacity-m.size || x.keySenders[l] != nil && (a.number == 0 || a.number > senderAt(x.keySenders[l].Front()).number):
-		return lacksShare
+		return room.None
+	case x.senders.LacksShare(l.Name, l.load(), m.FreeRoom()):
+		return room.OfShare
 	}
-	return lacksNothing
+	return room.None
 }
 
 func (m *Mailbox[T]) hasRoom() bool {
@@ -291,7 +292,7 @@ func (m *Mailbox[T]) dropOldest() bool {
 		x.byAge[0] = nil
 		x.byAge = x.byAge[1:]
 		if !isKept(t) {
-			m.remove(t, outcome{fate: dropped, err: m.errLacks(lacksRoom, "")})
+			m.remove(t, outcome{fate: dropped, err: m.errLacks(room.OfRoom, "")})
 			return true
 		}
 	}

@@ -98,8 +98,8 @@ func (m *Mailbox[T]) withdraw(w *Waiter, why error) error {
 	if w.isOver.Load() {
 		return w.err
 	} else if w.sender != nil {
-		m.removeSender(w.sender)
-		return fmt.Errorf("%w: %w", m.errLacks(w.sender.lack, w.sender.key), why)
+		m.more.senders.Remove(&w.sender.place)
+		return fmt.Errorf("%w: %w", m.errLacks(w.sender.place.Lack(), w.sender.place.Key), why)
 	}
 	t := w.ticket
 	t.removeWaiter(w)
@@ -128,12 +128,6 @@ func (m *Mailbox[T]) expire(t *Ticket) {
 	o := outcome{fate: failed, err: ErrExpired}
 	m.remove(t, o)
 	if t.hasSinks() {
-		done := m.beginSettling()
-		go func() {
-			m.mu.Lock()
-			defer m.mu.Unlock()
-			m.tellSinks(t, o)
-			done()
-		}()
+		m.inBackground(func() { m.tellSinks(t, o) })
 	}
 }

@@ -8,7 +8,9 @@ import (
 
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/guard"
+	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/supervisor"
 )
 
 var errRevoked = fmt.Errorf("%w: its carrier took the message back", sentinel.ErrOutcomeUnknown)
@@ -51,7 +53,7 @@ func (m *Mailbox[T]) abandon(t *Ticket) {
 	m.mu.Lock()
 	defer m.unlockAndAct()
 	t.Carried.IsAwaited = false
-	if t.phase != ended && t.isAbandoned(m.env.Clock) {
+	if t.phase != unposted && t.phase != ended && t.isAbandoned(m.env.Clock) {
 		m.giveUp(t)
 	}
 }
@@ -81,4 +83,19 @@ func (m *Mailbox[T]) retry(s *slot[T], at clock.Time) {
 	} else {
 		m.putBack(s, at)
 	}
+}
+
+// handBack ends a message whose key has moved. It goes back to its carrier or, if it has none, on to the new owner.
+func (m *Mailbox[T]) handBack(s *slot[T]) {
+	t, o := m.track(s), outcome{fate: released, err: message.ErrMoved}
+	if t.Watcher != nil {
+		defer m.beginSettling()()
+		u := m.undelivered(s, nil)
+		var err error
+		m.unlocked(func() { err = guard.Isolate(func() error { return t.Watcher.Move(u) }) })
+		if err != nil {
+			o = m.outcomeOf(s, supervisor.Decision{Err: err})
+		}
+	}
+	m.record(s, o)
 }

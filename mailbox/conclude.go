@@ -2,6 +2,7 @@ package mailbox
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/message"
+	"github.com/mailroom/mailroom/internal/sentinel"
 )
 
 type outcome struct {
@@ -180,11 +182,16 @@ func settleSlowly(sink message.Sink, result message.Outcome) error {
 // TurnAway accounts for a message that Post has refused, and whose sender can neither wait nor be told.
 // If its letter cannot be stored, and a store or broker has it, it goes back there.
 func (m *Mailbox[T]) TurnAway(msg any, a Arrival, cause error) {
+	if a.Queues {
+		a.ticketSink()
+	}
 	f, result, how := dropped, message.Outcome{}, Anywhere
 	if t := a.Ticket; t != nil && t.Carried != nil && t.Carried.IsDurable {
 		how = NotInMemory
 	}
-	if cause != ErrRemembered { //nolint:errorlint // our own mark
+	if a.Queues && errors.Is(cause, sentinel.ErrStopped) { // its sender has other nodes to try
+		f = released
+	} else if cause != ErrRemembered { //nolint:errorlint // our own mark
 		f = released
 		if announce := m.owner.Keep([]message.Undelivered{{Message: msg, Meta: a.Meta, Err: cause}}, how); announce != nil {
 			f, result = dead, message.Outcome{Err: cause, DeadLettered: true}

@@ -34,6 +34,10 @@ func (m *Mailbox[T]) Detach(c *message.Context) (work *message.Context, done fun
 	if outer := x.detached[c]; outer != nil {
 		d.messages, d.pending = outer.messages, outer.pending
 	} else if w := m.workerOf(c); w != nil {
+		m.interruptSpan() // or the worker would go on, and tell a sink that this message is done
+		for i := range w.taken {
+			m.trackSink(&w.taken[i])
+		}
 		d.messages = slices.Clone(w.taken) // of which only the values and their Meta are read
 		if w.detached == nil && slices.ContainsFunc(w.taken, func(s slot[T]) bool { return s.ticket != nil && s.ticket.Carried != nil }) {
 			w.detached = new(pendingWork)

@@ -4,6 +4,7 @@ import (
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/deadlock"
 	"github.com/mailroom/mailroom/internal/message"
+	"github.com/mailroom/mailroom/internal/room"
 )
 
 // Gates tells the deadlock detector which handlers hold up each sender.
@@ -40,8 +41,8 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 			return byTicket[w.ticket]
 		case s == nil:
 			l, _ = w.ticket.lane.(*lane[T])
-		case s.line != &m.more.senders && 2*m.more.lanes[s.key].load() >= m.config.Capacity: // no other key can make it room
-			l = m.more.lanes[s.key]
+		case s.place.Lack() == room.OfShare && 2*m.LoadOf(s.place.Key) >= m.config.Capacity: // no other key can make it room
+			l = m.more.lanes[s.place.Key]
 		case m.nextStart(true) == clock.Never && m.heldUntil() == clock.Never && len(m.more.limited) == 0:
 			return all
 		}

@@ -21,8 +21,13 @@ type link[T any] struct {
 	next *link[T]
 }
 
-// load returns how much of the mailbox the key takes.
-func (l *lane[T]) load() int { return int(l.active + l.waiting + l.delayed) }
+// load returns how much of the mailbox the key takes. l may be nil.
+func (l *lane[T]) load() int {
+	if l == nil {
+		return 0
+	}
+	return int(l.active + l.waiting + l.delayed)
+}
 
 // countDelayed can be called on a nil lane.
 func (l *lane[T]) countDelayed(n int32) {
@@ -54,7 +59,7 @@ func (m *Mailbox[T]) leaveLane(l *lane[T], wasActive bool) {
 			m.makeReady(&next, m.config.Workers > 1)
 		}
 	}
-	m.admitToLane(l)
+	m.more.senders.MessageEnded(l.Name, m)
 	m.unuseLane(l)
 }
 
@@ -141,12 +146,4 @@ func (m *Mailbox[T]) ReleaseKey(key string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.unuseLane(m.more.lanes[key])
-}
-
-// HasBacklog reports whether messages wait behind the first of a key.
-func (m *Mailbox[T]) HasBacklog(key string) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	l := m.more.lanes[key]
-	return l != nil && l.waiting > 0
 }

@@ -1,7 +1,6 @@
 package mailbox
 
 import (
-	"container/list"
 	"context"
 	"log/slog"
 	"runtime/pprof"
@@ -15,6 +14,7 @@ import (
 	"github.com/mailroom/mailroom/internal/keyset"
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/rate"
+	"github.com/mailroom/mailroom/internal/room"
 	"github.com/mailroom/mailroom/supervisor"
 )
 
@@ -94,14 +94,15 @@ type Mailbox[T any] struct {
 	ledger    Ledger // but for Pending
 	state     State
 
-	maxWorkers int32
-	running    int32
-	lineHolds  int32 // retries and parks that hold up a serial mailbox
-	soloRuns   bool  // a message that must run alone is running
-	hasChanged bool  // since the Owner was last told
-	allowsSpan bool  // see [worker.span]
-	hasKeys    bool  // to order, dedup or filter by
-	hasWaits   bool  // a sender or a message may be waiting for room or for a time
+	maxWorkers   int32
+	running      int32
+	lineHolds    int32 // retries and parks that hold up a serial mailbox
+	soloRuns     bool  // a message that must run alone is running
+	hasChanged   bool  // since the Owner was last told
+	allowsSpan   bool  // see [worker.span]
+	hasKeys      bool  // to order, dedup or filter by
+	needsTickets bool  // for all messages that have a Sink, since it may drop, join or batch them
+	hasWaits     bool  // a sender or a message may be waiting for room or for a time
 
 	workers  *worker[T]
 	spanning *worker[T]
@@ -140,10 +141,7 @@ type extras[T any] struct {
 	timer      *time.Timer
 	timerAt    clock.Time // zero if the timer is not set
 
-	senders    list.List // of *sender, which wait for room
-	keySenders map[*lane[T]]*list.List
-	nSenders   uint64 // that have ever waited
-	leastLoad  int    // no key in keySenders has less
+	senders room.Line[*sender]
 
 	parks     map[string]*park[T] // by the serial of the dead letter
 	detached  map[*message.Context]*detached[T]
@@ -159,6 +157,7 @@ func New[T any](p Parts[T]) (*Mailbox[T], error) {
 	m := &Mailbox[T]{env: p.Env, pools: p.Pools, config: c, supervisor: p.Supervisor, owner: p.Owner, handle: p.Handle}
 	m.maxWorkers = int32(min(max(c.Workers, 1), 1<<30))
 	m.allowsSpan = c.Workers <= 1 && c.Levels == 1 && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 && !p.Supervisor.WatchesSuccess()
+	m.needsTickets = c.DedupKey != nil || c.Filters != nil || c.Overflow == DropOldest || c.BatchSize > 0
 	m.hasKeys = c.OrderKey != nil || c.DedupKey != nil || c.Filters != nil
 	if c.OrderKey == nil && c.DedupKey == nil && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 {
 		return m, nil
@@ -208,7 +207,7 @@ func (m *Mailbox[T]) needsWorker() bool {
 func (m *Mailbox[T]) act() (added *worker[T]) {
 	wakeAt := clock.Never
 	if x := m.more; x != nil {
-		if x.senders.Len() > 0 || len(x.keySenders) > 0 || x.isOverdue {
+		if !x.senders.IsEmpty() || x.isOverdue {
 			m.interruptSpan() // first, so that no message finishes unseen after the look for room
 			m.admitSenders()
 		}
@@ -223,7 +222,7 @@ func (m *Mailbox[T]) act() (added *worker[T]) {
 	}
 	if x := m.more; x != nil {
 		m.setTimer(wakeAt)
-		m.hasWaits = x.timerAt != 0 || x.senders.Len()+len(x.keySenders)+x.nScheduled+x.held.len() > 0
+		m.hasWaits = x.timerAt != 0 || !x.senders.IsEmpty() || x.nScheduled+x.held.len() > 0
 	}
 	return added
 }
@@ -256,6 +255,17 @@ func (m *Mailbox[T]) unlocked(fn func()) {
 	m.unlockAndAct()
 	defer m.mu.Lock()
 	fn()
+}
+
+// inBackground runs fn with the lock held, but not on the caller's goroutine. A stop waits for it.
+func (m *Mailbox[T]) inBackground(fn func()) {
+	done := m.beginSettling()
+	go func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		fn()
+		done()
+	}()
 }
 
 // beginSettling makes a stop wait, until its result is called, for an outcome that is being recorded.

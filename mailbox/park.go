@@ -101,6 +101,7 @@ func (m *Mailbox[T]) takePark(serial string, msg T, a *Arrival) bool {
 	if s.meta != nil && s.meta.Origin != nil {
 		a.Meta.Origin = s.meta.Origin // which knows where its next letter goes
 	}
+	a.Meta.Lease = s.meta.OwnLease()
 	a.Ticket.holdsLine, a.Ticket.dedupKey = s.ticket.holdsLine, s.ticket.dedupKey
 	s.msg, s.meta, s.ticket = msg, a.Meta, a.Ticket
 	m.claim(m.track(&s), true)

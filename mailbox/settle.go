@@ -76,7 +76,8 @@ func (w *worker[T]) settleFirst(run *attempt) {
 	run.isMoot = t != nil && (t.hasExpired || t.isRevoked) || run.err != nil && t.isAbandoned(m.env.Clock)
 
 	var d supervisor.Decision
-	if run.err != nil || !run.isMoot && m.supervisor.WatchesSuccess() {
+	hasMoved := run.err == message.ErrMoved //nolint:errorlint // our own mark
+	if !hasMoved && (run.err != nil || !run.isMoot && m.supervisor.WatchesSuccess()) {
 		t = m.track(s)
 		_, isLimited := run.err.(*refusal) //nolint:errorlint // our own mark
 		t.hasRun = t.hasRun || !isLimited
@@ -91,7 +92,10 @@ func (w *worker[T]) settleFirst(run *attempt) {
 		t.context = nil
 	}
 	switch {
+	case hasMoved && !run.isMoot:
+		m.handBack(s)
 	case t == nil:
+		tellHandled(s.meta)
 		m.conclude(nil, s.lane, outcome{fate: handled})
 	case t.isRevoked:
 		m.record(s, outcome{fate: released, err: errRevoked})

@@ -25,7 +25,6 @@ type Untyped interface {
 
 	KeepKey(key string)
 	ReleaseKey(key string)
-	HasBacklog(key string) bool
 
 	Set(State)
 	CloseIfUnchanged(Status) bool

@@ -59,7 +59,7 @@ func (m *Mailbox[T]) Survey() Survey {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	pending := m.pending()
-	s := Survey{Ledger: m.ledger, Running: len(m.handlers()), Senders: m.countSenders()}
+	s := Survey{Ledger: m.ledger, Running: len(m.handlers()), Senders: len(m.waitingSenders())}
 	s.Ledger.Pending = pending
 	if pending == 0 && m.more == nil {
 		return s

@@ -51,6 +51,7 @@ func (m *Mailbox[T]) settleLeftOver() {
 	outcomes := make([]outcome, len(left))
 	for i := range left {
 		s, o := &left[i], &outcomes[i]
+		m.trackSink(s)
 		t := s.ticket
 		*o = outcome{fate: dead, err: unhandled}
 		if i < wereRunning {

@@ -21,7 +21,7 @@ type Ticket struct {
 	History *supervisor.History
 	Owner   message.Actor // of a timer's or watch's message, which is dropped once that has ended
 	Key     string        // in place of the mailbox's own order key
-	OnDone  func()        // called with the lock held
+	Watcher Watcher
 	// First, if set, is memory for the context of its first attempt.
 	First *message.Detailed
 
@@ -50,6 +50,15 @@ type Ticket struct {
 	context    *message.Context // of the attempt that is running
 }
 
+// Watcher follows a message of this process on behalf of a transport.
+type Watcher interface {
+	// Ended is called with the mailbox's lock held.
+	Ended()
+	// Move is called before that, with no lock held, if the message's key has moved. It
+	// sends the message to the new owner. If it fails, that is the message's failure.
+	Move(u message.Undelivered) error
+}
+
 // Carried is the part of a Ticket for a message that a cluster, store or broker has brought.
 type Carried struct {
 	Deadline    time.Time     // of a request; zero for none
@@ -59,6 +68,7 @@ type Carried struct {
 	IsRevocable bool
 	IsUnordered bool // its wait for a retry holds up no serial mailbox
 	RunsAlone   bool
+	Askers      []message.Asker
 }
 
 // tracker is the mailbox of a ticket.
@@ -95,12 +105,38 @@ const (
 // track returns the ticket of a message that is arriving or running, and makes one if need be.
 func (m *Mailbox[T]) track(s *slot[T]) *Ticket {
 	if s.ticket == nil {
-		s.ticket = &Ticket{phase: running}
+		if s.ticket = ticketFor(s.meta); s.ticket == nil {
+			s.ticket = new(Ticket)
+		}
+		s.ticket.phase = running
 	}
 	if s.ticket.mailbox == nil {
-		s.ticket.mailbox, s.ticket.lane = m, s.lane
+		s.ticket.mailbox = m
 	}
+	s.ticket.lane = s.lane
 	return s.ticket
+}
+
+// ticketFor returns one for the Sink of a Meta, or nil if that has none.
+func ticketFor(meta *message.Meta) *Ticket {
+	if sink := meta.Sink(); sink != nil {
+		return &Ticket{Sink: sink, Carried: new(Carried)}
+	}
+	return nil
+}
+
+// trackSink makes sure that a running message with a Sink has a ticket, since it may not simply succeed.
+func (m *Mailbox[T]) trackSink(s *slot[T]) {
+	if s.meta.Sink() != nil {
+		m.track(s)
+	}
+}
+
+// tellHandled is all that a message with no ticket needs when it has succeeded. The lock may be held or not.
+func tellHandled(meta *message.Meta) {
+	if meta != nil && meta.HasSink {
+		_ = meta.Sink().Settle(context.Background(), message.Outcome{}) // an instant one does not fail
+	}
 }
 
 // These methods can be called on a nil Ticket.
@@ -120,8 +156,8 @@ func (t *Ticket) end(err error) {
 		t.addWaiter(t.own)
 	}
 	t.phase = ended
-	if t.OnDone != nil {
-		t.OnDone()
+	if t.Watcher != nil {
+		t.Watcher.Ended()
 	}
 	for w := t.waiters; w != nil; w = w.next {
 		w.finish(err)

@@ -180,6 +180,7 @@ func (w *worker[T]) handle() error {
 		if err := m.handle(c, w.current.msg); err != nil || !w.span.next(&w.current) {
 			return err
 		}
+		tellHandled(c.Meta)
 		if w.current.meta != c.Meta || !c.IsReusable() {
 			c.Returned()
 			c = w.newContext(c.Actor, w.current.meta)

@@ -69,23 +69,28 @@ func embeds(typ reflect.Type) bool {
 }
 
 // Marshal implements [Codec].
-func (Protobuf) Marshal(value any) ([]byte, error) {
+func (p Protobuf) Marshal(value any) ([]byte, error) { return p.Append(nil, value) }
+
+// Append is Marshal that adds to data.
+func (Protobuf) Append(data []byte, value any) ([]byte, error) {
 	m, ok := value.(proto.Message)
 	if !ok {
 		return nil, fmt.Errorf("%T is not a protobuf message", value)
 	}
-	return proto.Marshal(m)
+	return proto.MarshalOptions{}.MarshalAppend(data, m)
 }
 
-// Unmarshal implements [Codec].
+// Unmarshal implements [Codec]. pointer is an empty message, or points to a variable that is given a new one.
 func (Protobuf) Unmarshal(data []byte, pointer any) error {
-	target := reflect.ValueOf(pointer).Elem()
-	made := reflect.New(target.Type().Elem())
-	m, ok := made.Interface().(proto.Message)
+	m, ok := pointer.(proto.Message)
 	if !ok {
-		return fmt.Errorf("%v is not a protobuf message", target.Type())
+		target := reflect.ValueOf(pointer).Elem()
+		made := reflect.New(target.Type().Elem())
+		if m, ok = made.Interface().(proto.Message); !ok {
+			return fmt.Errorf("%v is not a protobuf message", target.Type())
+		}
+		target.Set(made)
 	}
-	target.Set(made)
 	return proto.UnmarshalOptions{Merge: true}.Unmarshal(data, m) // it is new, and needs no reset
 }
 

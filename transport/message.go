@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strconv"
 	"time"
+
+	"github.com/mailroom/mailroom/internal/message"
 )
 
 // Want is what a sender waits for.
@@ -30,6 +32,20 @@ type Payload struct {
 	Body        []byte
 }
 
+type (
+	// Header is text that travels with a message.
+	Header = message.Header
+	// Headers is a list of names and values. Of two with one name, the later counts.
+	Headers = message.Headers
+	// Trace is the span that sent a message.
+	Trace = message.Trace
+	// Asker is a handler that waits for a request.
+	Asker = message.Asker
+)
+
+// HeadersOf returns a map's headers as a list.
+func HeadersOf(headers map[string]string) Headers { return message.HeadersOf(headers) }
+
 // Message is a payload and its envelope. Its Body and Headers are shared, and must not change.
 type Message struct {
 	Payload
@@ -39,7 +55,7 @@ type Message struct {
 	Serial    uint64
 	Key       string
 	Sender    string
-	Headers   map[string]string
+	Headers   Headers
 	Priority  int
 	Want      Want
 	Due       time.Time     // zero for now
@@ -48,6 +64,14 @@ type Message struct {
 	Deadline  time.Time     // of a request, on this process's clock; zero for none
 	TimeLimit time.Duration // of a request that has no Deadline, from its acceptance
 
+	// These are set only for a cluster. A Carrier gets the trace in the Headers.
+	Trace     *Trace
+	ReplyType string  // the wire name that a request asks for, unless that is an interface
+	Askers    []Asker // the handlers that wait for this request, so that a ring of them is found
+
+	// IsAccepted says that it was in a mailbox of this process, and so needs no room.
+	IsAccepted bool
+
 	// Value is what was encoded. It does not travel.
 	Value any
 
@@ -55,7 +79,7 @@ type Message struct {
 	Source      string // the program that gave it its ID, if that is not Mailroom; an ID is unique only within its source
 	Unreadable  error  // if set, it becomes a dead letter with this cause
 	Redelivered bool
-	KeyIsFinal  bool          // see [WrongKeyError]
+	KeyIsFinal  bool          // it was routed by the key that a [MovedError] gave
 	Durable     bool          // a store or broker has it
 	Attempts    int           // that have failed, where the transport keeps count
 	Waited      time.Duration // since it was accepted, which counts towards a mailbox's Delay
@@ -115,6 +139,7 @@ const (
 	CodeTooLarge  = "too-large"
 	CodeInvalid   = "invalid"
 	CodeNoHandler = "no-handler"
+	CodeDeadlock  = "deadlock"
 )
 
 func (e *RemoteError) Error() string { return fmt.Sprintf("on node %q: %s", e.Node, e.Text) }

@@ -75,19 +75,32 @@ type Address struct {
 	Topic   string // in place of the type's
 	Delayed bool
 
+	// Entities is the name of the Keyed endpoint that takes the type in this process, if one does.
+	Entities string
 	// Elsewhere asks again for a message that the Here of a Subscription or Handler
-	// refused, since it is stopping. Only a Queue will do.
+	// refused, or cannot run. Only a Queue will do.
 	Elsewhere bool
 }
 
 // Destination is one place that a message goes: Here or Queue is set. One from Route serves one message.
 type Destination struct {
-	// Here is a consumer of this process, to which the caller gives the message
-	// itself. It then calls Done, if that is set, once the message is settled or
-	// refused. Done does not block, and may be called with the caller's locks held.
-	Here  Consumer
-	Done  func()
+	// Here is a consumer of this process, to which the caller gives the message itself.
+	Here Consumer
+	// Stay is set beside Here if the transport must know when the message leaves that mailbox.
+	Stay  Stay
 	Queue Queue
+	// CopiesBody says that the Queue's Put does not keep the message's Body.
+	CopiesBody bool
+}
+
+// Stay is the time that a message of this process spends in one of its own mailboxes.
+type Stay interface {
+	// Lease returns that of the message's key, if the endpoint is Keyed.
+	Lease() *Lease
+	// Move is Put for a message whose lease has ended. It keeps its place among its sender's messages, and needs no room.
+	Move(m Message) (Sending, error)
+	// End is called once the message is settled, refused or moved. It does not block, and may be called with the caller's locks held.
+	End()
 }
 
 // Queue is the sender's side of a destination.
@@ -112,8 +125,6 @@ type Sending interface {
 type Listener interface {
 	// SetTypes changes the endpoint's types.
 	SetTypes(ctx context.Context, types []string) error
-	// Owns reports whether new messages with this type and key come to this instance.
-	Owns(typ, key string) bool
 	// Withdraw ends the intake. It returns once what was on its way has been
 	// delivered, or ctx has ended. Unless it is for good, senders expect the
 	// endpoint back, here or elsewhere.
@@ -133,22 +144,34 @@ var ErrSetUp = errors.New("mailroom: the carrier's set-up refuses it")
 // ErrWouldWait is the error of a Deliver that was told not to wait, and found no room.
 var ErrWouldWait = errors.New("mailroom: the mailbox has no room now")
 
-// WrongKeyError is the error of Deliver to a Keyed endpoint when the sender did
-// not know the message's key. Route it again, with KeyIsFinal.
-type WrongKeyError struct{ Key string }
+// MovedError is the error of Deliver to a Keyed endpoint when this process does not own the
+// message's key, or the sender did not know it. Route the message again by this key, with KeyIsFinal.
+type MovedError struct{ Key string }
 
-func (*WrongKeyError) Error() string { return "mailroom: the message has another key" }
+func (*MovedError) Error() string { return "mailroom: the message's key has another owner" }
+
+// Wait says what Deliver does if the mailbox is full.
+type Wait uint8
+
+// The ways to wait.
+const (
+	NoWait Wait = iota // it returns ErrWouldWait
+	Block
+	// InLine returns, and leaves the message to wait for room in its order. The transport
+	// must limit how many do. The Held is nil unless the sender waits for the outcome.
+	InLine
+)
 
 // Consumer is an actor's mailbox. Package actors implements it.
 type Consumer interface {
-	// Deliver decodes m and puts it in the mailbox, waiting for room if wait is
-	// set. It does not keep m. If it returns nil, exactly one of the receipt's
+	// Deliver decodes m and puts it in the mailbox. It keeps m's
+	// slices, but not m. If it returns nil, exactly one of the receipt's
 	// methods ends the mailbox's part, unless the message is revoked; one that
 	// cannot be decoded is settled as a dead letter. The Held may be nil.
-	Deliver(ctx context.Context, m *Message, receipt Receipt, wait bool) (Held, error)
+	Deliver(ctx context.Context, m *Message, receipt Receipt, wait Wait) (Held, error)
 	// Load returns about how many messages are pending. It does not block.
 	Load() int
-	// Rebalance says that keys may have changed owner.
+	// Rebalance says that a [Lease] has been given up, or has lapsed. It begins to stop the entities of those.
 	Rebalance()
 }
 

@@ -3,7 +3,6 @@ package clock
 
 import (
 	"math"
-	"runtime"
 	"sync/atomic"
 	"time"
 )
@@ -56,15 +55,3 @@ func (c *Clock) From(t time.Time) Time {
 
 // Calendar is the inverse of From.
 func (c *Clock) Calendar(t Time) time.Time { return c.epoch.Add(time.Duration(t)) }
-
-// Spin yields the processor until done, which may be nil, or for about d. It is for
-// waits that are too short for a timer.
-func Spin(d time.Duration, done func() bool) {
-	began := time.Now()
-	for range d / (100 * time.Nanosecond) { // a synctest clock does not move
-		if done != nil && done() || time.Since(began) >= d {
-			return
-		}
-		runtime.Gosched()
-	}
-}

@@ -40,7 +40,7 @@ func (b *Box) lettersAt(ctx context.Context, service transport.Service, filter F
 func (b *Box) fromLetter(service transport.Service, kept transport.Letter) DeadLetter {
 	m := kept.Message
 	return DeadLetter{
-		Serial: kept.Serial, Actor: kept.Actor, Message: m.Payload, Payload: &m.Payload, ID: m.ID(), Source: m.Source, Key: m.Key, Headers: m.Headers, Sender: m.Sender,
+		Serial: kept.Serial, Actor: kept.Actor, Message: m.Payload, Payload: &m.Payload, ID: m.ID(), Source: m.Source, Key: m.Key, Headers: m.Headers.Map(), Sender: m.Sender,
 		Priority: m.Priority, Err: b.config.Types.DecodeError(kept.Err), Attempts: kept.Attempts, Time: kept.Time, Parked: kept.Parked,
 		To: &transport.Address{Name: kept.Actor, Type: m.Type, Topic: m.Topic, Node: m.Node}, keeper: service, resend: kept.Replay,
 	}

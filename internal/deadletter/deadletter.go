@@ -56,8 +56,8 @@ func New(actor string, u message.Undelivered) DeadLetter {
 	l.ID = cmp.Or(l.ID, l.Serial)
 	if r := registry.ReceivedOf(u.Meta); r != nil {
 		l.Payload, l.wire = new(r.Payload), r.Wire
-		if r.Address != nil {
-			l.To, l.Priority, l.burier = new(*r.Address), r.Priority, r.Burier
+		if k := r.Kept; k != nil {
+			l.To, l.Priority, l.burier = new(k.Address), k.Priority, k.Burier
 		}
 	}
 	return l

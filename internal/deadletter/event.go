@@ -10,10 +10,10 @@ func (b *Box) unwrapped(l *DeadLetter) *DeadLetter {
 		return l
 	}
 	for _, service := range b.config.Host.Services() {
-		m := transport.Message{Payload: raw, GivenID: l.ID, Key: l.Key, Headers: l.Headers}
+		m := transport.Message{Payload: raw, GivenID: l.ID, Key: l.Key, Headers: transport.HeadersOf(l.Headers)}
 		if reader, ok := service.(transport.EventReader); ok && reader.ReadEvent(&m) {
 			inner := *l
-			inner.Message, inner.ID, inner.Source, inner.Key, inner.Headers = m.Payload, m.GivenID, m.Source, m.Key, m.Headers
+			inner.Message, inner.ID, inner.Source, inner.Key, inner.Headers = m.Payload, m.GivenID, m.Source, m.Key, m.Headers.Map()
 			return &inner
 		}
 	}

@@ -13,6 +13,8 @@ type Actor interface {
 	Name() string
 	// Lifetime is cancelled as the incarnation ends.
 	Lifetime() *Cancellation
+	// IsCancelled reports whether its Lifetime is. It cancels that first if its lease has lapsed.
+	IsCancelled() bool
 	// IsEnding reports whether it has begun to stop or restart.
 	IsEnding() bool
 
@@ -152,11 +154,14 @@ func (c *Context) Deadline() (time.Time, bool) {
 }
 
 // Done implements context.Context.
-func (c *Context) Done() <-chan struct{} { return c.standard().Done() }
+func (c *Context) Done() <-chan struct{} {
+	c.Actor.IsCancelled()
+	return c.standard().Done()
+}
 
 // Err implements context.Context.
 func (c *Context) Err() error {
-	if c.Actor.Lifetime().IsCancelled() || c.isCancellable() && (c.Details.own.IsCancelled() || hasPassed(c.Deadline())) {
+	if c.Actor.IsCancelled() || c.isCancellable() && (c.Details.own.IsCancelled() || hasPassed(c.Deadline())) {
 		return c.standard().Err()
 	}
 	return nil
@@ -185,7 +190,7 @@ func (c *Context) Value(key any) any {
 		}
 	}
 	if c.Meta != nil && c.Meta.Trace != nil {
-		return c.Meta.Trace.Value(key)
+		return c.Meta.Trace.value(key)
 	}
 	return nil
 }

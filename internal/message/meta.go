@@ -3,7 +3,6 @@
 package message
 
 import (
-	"context"
 	"slices"
 	"strconv"
 )
@@ -17,9 +16,13 @@ type Meta struct {
 	Key         string
 	Sender      string
 	Headers     Headers
-	Trace       context.Context // holds only the sender's span, and what the propagator carries
-	Origin      Origin          // nil unless the message came from another process or from a store
+	Trace       *Trace
+	Lease       *Lease // under which it was let in, if it is for an entity that other processes could run
+	Origin      Origin // nil unless the message came from another process or from a store
 	Redelivered bool
+	// HasSink says that the Origin is an instant [Sink], which must hear of the outcome.
+	// A message that has one and succeeds needs no other record in its mailbox.
+	HasSink bool
 }
 
 // Origin is how a message reached this process.
@@ -54,14 +57,26 @@ func (m *Meta) Fresh() (any, error) {
 
 // Header returns the value of a header, or "". m may be nil.
 func (m *Meta) Header(name string) string {
-	if m != nil {
-		for _, h := range slices.Backward(m.Headers) {
-			if h.Name == name {
-				return h.Value
-			}
-		}
+	if m == nil {
+		return ""
 	}
-	return ""
+	return m.Headers.Get(name)
+}
+
+// Sink returns the Origin as one, if it HasSink. m may be nil.
+func (m *Meta) Sink() Sink {
+	if m == nil || !m.HasSink {
+		return nil
+	}
+	return m.Origin.(Sink) //nolint:forcetypeassert // see HasSink
+}
+
+// OwnLease returns the Lease. m may be nil.
+func (m *Meta) OwnLease() *Lease {
+	if m == nil {
+		return nil
+	}
+	return m.Lease
 }
 
 // Header is text that travels with a message.
@@ -69,6 +84,29 @@ type Header struct{ Name, Value string }
 
 // Headers is a list, since a message has few and most are never read. Of two with one name, the later counts.
 type Headers []Header
+
+// Get returns the value of a header, or "".
+func (list Headers) Get(name string) string {
+	for _, h := range slices.Backward(list) {
+		if h.Name == name {
+			return h.Value
+		}
+	}
+	return ""
+}
+
+// Set adds or replaces a header. With Get and Keys, it lets a propagator use the list.
+func (list *Headers) Set(name, value string) {
+	*list = append(slices.DeleteFunc(*list, func(h Header) bool { return h.Name == name }), Header{name, value})
+}
+
+// Keys returns the names.
+func (list Headers) Keys() (names []string) {
+	for _, h := range list {
+		names = append(names, h.Name)
+	}
+	return names
+}
 
 // HeadersOf is the inverse of [Headers.Map].
 func HeadersOf(headers map[string]string) Headers {

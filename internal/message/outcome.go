@@ -33,3 +33,9 @@ type Undelivered struct {
 	Err      error
 	Parked   bool
 }
+
+// Asker is a handler, of any process, that waits for a request to be answered.
+type Asker struct {
+	Place   uint64 // a hash of what it holds up: its entity, or its actor if that runs one message at a time
+	Handler uint64 // tells it from the others that run there
+}

@@ -1,10 +1,9 @@
 package message
 
 import (
-	"cmp"
 	"context"
-	"maps"
 	"reflect"
+	"slices"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/propagation"
@@ -17,15 +16,12 @@ import (
 // A panic in the user's propagator is passed over, since the message matters more than its telemetry.
 type Propagator struct {
 	given propagation.TextMapPropagator
-	// These are what OpenTelemetry gives when there is no propagator, and no span.
-	// To compare with them tells a send, at almost no cost, that it has nothing to carry.
-	unset  propagation.TextMapPropagator
-	noSpan reflect.Type
+	unset propagation.TextMapPropagator // what OpenTelemetry gives when it has none
 }
 
 // NewPropagator uses OpenTelemetry's global propagator if given is nil.
 func NewPropagator(given propagation.TextMapPropagator) Propagator {
-	p := Propagator{given: given, noSpan: reflect.TypeOf(trace.SpanFromContext(context.Background()))}
+	p := Propagator{given: given}
 	if global := otel.GetTextMapPropagator(); reflect.ValueOf(global).Kind() == reflect.Pointer && len(global.Fields()) == 0 {
 		p.unset = global
 	}
@@ -42,65 +38,88 @@ func (p *Propagator) configured() propagation.TextMapPropagator {
 	return nil
 }
 
-// Capture returns the part of a sender's context that travels, or nil.
-func (p *Propagator) Capture(ctx context.Context) (carried context.Context) {
+// Capture returns m with the part of a sender's context that travels. m may be nil, and is not changed.
+func (p *Propagator) Capture(ctx context.Context, m *Meta) *Meta {
 	if c, ok := ctx.(*Context); ok && (c.Details == nil || c.Details.Values == nil) { // it has only what came with its message
-		if c.Meta == nil {
-			return nil
+		if c.Meta != nil && c.Meta.Trace != nil {
+			m = m.Copy()
+			m.Trace = c.Meta.Trace
 		}
-		return c.Meta.Trace
+		return m
 	}
+	var carried context.Context
 	if configured := p.configured(); configured != nil {
 		carried = throughHeaders(ctx, configured)
 	}
-	if span := trace.SpanFromContext(ctx); reflect.TypeOf(span) != p.noSpan && span.SpanContext().IsValid() {
-		carried = trace.ContextWithSpanContext(cmp.Or(carried, context.Background()), span.SpanContext())
+	if span := ctx.Value(spanKey); span != nil || carried != nil {
+		return m.withTrace(span, carried)
 	}
-	return carried
+	return m
 }
 
-// throughHeaders returns what p carries apart from W3C trace context, or nil. It uses headers in memory too, so that all routes agree.
+// withTrace is Copy, with the trace in the same allocation.
+func (m *Meta) withTrace(value any, carried context.Context) *Meta {
+	both := new(struct {
+		meta  Meta
+		trace Trace
+	})
+	if span, ok := value.(trace.Span); ok {
+		both.trace.Span = span.SpanContext()
+	}
+	if carried == nil && !both.trace.Span.IsValid() {
+		return m
+	} else if m != nil {
+		both.meta = *m
+	}
+	both.trace.others, both.meta.Trace = carried, &both.trace
+	return &both.meta
+}
+
+// throughHeaders returns what p carries apart from the span, or nil. It uses headers in memory too, so that all routes agree.
 func throughHeaders(ctx context.Context, p propagation.TextMapPropagator) (carried context.Context) {
 	_ = guard.Call(func() error {
-		headers := propagation.MapCarrier{}
-		p.Inject(ctx, headers)
-		for name := range headers {
-			if name != "traceparent" && name != "tracestate" {
-				carried = p.Extract(context.Background(), headers)
-				break
-			}
+		view := &withoutSpan{Context: ctx}
+		p.Inject(view, &view.headers)
+		if len(view.headers) > 0 {
+			carried = p.Extract(context.Background(), &view.headers)
 		}
 		return nil
 	})
 	return carried
 }
 
-// Inject returns a message's headers, with what its Trace carries.
-func (p *Propagator) Inject(m *Meta) map[string]string {
-	if m.Trace == nil {
-		return m.Headers.Map()
+// Inject returns a message's headers, with what its Trace carries. Without withSpan, the span is left out.
+func (p *Propagator) Inject(m *Meta, withSpan bool) Headers {
+	if m.Trace == nil || !withSpan && m.Trace.others == nil {
+		return m.Headers
 	}
-	all := propagation.MapCarrier{}
-	maps.Copy(all, m.Headers.Map())
-	propagation.TraceContext{}.Inject(m.Trace, all)
+	all, ctx := slices.Clone(m.Headers), m.Trace.others
+	if withSpan {
+		ctx = m.Trace.Context()
+		propagation.TraceContext{}.Inject(ctx, &all)
+	}
 	if configured := p.configured(); configured != nil {
-		_ = guard.Call(func() error { configured.Inject(m.Trace, all); return nil })
+		_ = guard.Call(func() error { configured.Inject(ctx, &all); return nil })
 	}
 	return all
 }
 
-// Extract is the inverse of Inject. It sets m's Headers and Trace.
-func (p *Propagator) Extract(m *Meta, headers map[string]string) {
-	if len(headers) == 0 {
+// Extract is the inverse of Inject. It adds to m's Trace what its Headers carry.
+func (p *Propagator) Extract(m *Meta) {
+	if len(m.Headers) == 0 {
 		return
 	}
 	none := context.Background()
-	carried := propagation.TraceContext{}.Extract(none, propagation.MapCarrier(headers))
+	carried := propagation.TraceContext{}.Extract(none, &m.Headers)
 	if configured := p.configured(); configured != nil {
-		_ = guard.Call(func() error { carried = configured.Extract(carried, propagation.MapCarrier(headers)); return nil })
+		_ = guard.Call(func() error { carried = configured.Extract(carried, &m.Headers); return nil })
 	}
-	m.Headers = HeadersOf(headers)
-	if carried != none {
-		m.Trace = carried
+	if carried == none {
+		return
 	}
+	found := &Trace{Span: trace.SpanContextFromContext(carried), others: carried}
+	if m.Trace != nil {
+		found.Span = m.Trace.Span
+	}
+	m.Trace = found
 }

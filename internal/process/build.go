@@ -198,7 +198,7 @@ func (p *Process) rebuild(task *message.Context) {
 	switch err := p.build(task); {
 	case err == nil:
 	case supervisor.IsPermanent(err):
-		p.halt(err)
+		p.Halt(err)
 	case p.countRestart(err):
 		p.log(slog.LevelError, "cannot make an actor again, will retry", "error", err)
 		p.backOff()

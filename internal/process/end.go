@@ -103,6 +103,13 @@ func (p *Process) UnlessEnded(fn func()) {
 	}
 }
 
+// HasEnded reports whether the end has been announced.
+func (p *Process) HasEnded() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.more != nil && p.more.hasEnded
+}
+
 // Done returns the channel that is closed when the process has ended.
 func (p *Process) Done() <-chan struct{} {
 	p.mu.Lock()

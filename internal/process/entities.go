@@ -16,10 +16,9 @@ import (
 // EntitySet is the entities of one Entities call. Each is a child with no mailbox and no
 // protoactor process, whose messages are run by the workers of the set's own mailbox.
 type EntitySet struct {
-	owner   *Process
-	create  func(ctx context.Context, key string) (any, error)
-	isStray func(key string) bool
-	uses    atomic.Uint64
+	owner  *Process
+	create func(ctx context.Context, key string) (any, error)
+	uses   atomic.Uint64
 
 	mu    sync.Mutex
 	count int
@@ -30,8 +29,9 @@ type EntitySet struct {
 // entity is found through its key, which its mailbox keeps for it.
 type entity struct {
 	Process
-	set *EntitySet
-	key *message.Key
+	set   *EntitySet
+	key   *message.Key
+	lease *message.Lease // nil if no other process could run it
 
 	// Guarded by its lock:
 	handler  *message.Context // that has it
@@ -46,9 +46,9 @@ type use struct {
 	number uint64
 }
 
-// NewEntitySet returns an empty one. isStray reports whether another node owns a key, and its messages here are done.
-func NewEntitySet(owner *Process, create func(ctx context.Context, key string) (any, error), isStray func(key string) bool) *EntitySet {
-	return &EntitySet{owner: owner, create: create, isStray: isStray}
+// NewEntitySet returns an empty one.
+func NewEntitySet(owner *Process, create func(ctx context.Context, key string) (any, error)) *EntitySet {
+	return &EntitySet{owner: owner, create: create}
 }
 
 func (e *entity) create(ctx context.Context) (any, error) { return e.set.create(ctx, e.key.Name) }
@@ -61,9 +61,28 @@ func OnEntity[T any](set *EntitySet, h func(context.Context, T) error) func(cont
 		if err != nil {
 			return err
 		}
-		defer e.leave(c)
-		return h(ctx, msg)
+		defer e.becomeIdle()
+		if !e.lease.IsHeld() { // last of all, since create may have been slow
+			return set.refusal(c)
+		} else if err = h(ctx, msg); err != nil && e.lease.HasLapsed() && !isRequest(c) {
+			return set.refusal(c) // it has not failed, but was cancelled
+		}
+		return err
 	}
+}
+
+// isRequest reports whether c's message is a request, which gets one attempt.
+func isRequest(c *message.Context) bool {
+	t := mailbox.TicketOf(c)
+	return t != nil && t.IsRequest
+}
+
+// refusal is the result of a message whose lease has ended.
+func (*EntitySet) refusal(c *message.Context) error {
+	if t := mailbox.TicketOf(c); t != nil && t.Owner != nil {
+		return scope.ErrFinished // a timer ends with its entity
+	}
+	return message.ErrMoved
 }
 
 // enter returns the entity for c's message, made if need be, and points c at its incarnation.
@@ -82,6 +101,11 @@ func (set *EntitySet) enter(c *message.Context) (*entity, error) {
 			if e, err = set.add(c); err != nil {
 				return nil, err
 			}
+		} else if lease := c.Meta.OwnLease(); timerOf == nil && lease != e.lease {
+			if !lease.IsHeld() {
+				return nil, message.ErrMoved
+			}
+			e.StopSoon() // the key has been elsewhere since it was made
 		}
 		e.mu.Lock()
 		in, isStopping, isClosed := e.current, e.more != nil && e.more.stop != nil, e.isClosed
@@ -106,6 +130,10 @@ func (set *EntitySet) enter(c *message.Context) (*entity, error) {
 
 // add makes room for one more entity, if need be by stopping the one that has been idle longest.
 func (set *EntitySet) add(c *message.Context) (*entity, error) {
+	lease := c.Meta.OwnLease()
+	if !lease.IsHeld() {
+		return nil, message.ErrMoved
+	}
 	set.mu.Lock()
 	for set.count >= set.owner.def.Settings.MaxEntities {
 		oldest := set.takeIdle(clock.Never)
@@ -123,7 +151,12 @@ func (set *EntitySet) add(c *message.Context) (*entity, error) {
 	e := &entity{set: set, key: c.Key}
 	e.def, e.entity = set.owner.def, e
 	e.def.Mailbox.KeepKey(c.Key.Name)
-	if err := e.adopt(Of(c)); err != nil {
+	err := message.ErrMoved
+	if lease.AddEntity() {
+		e.lease = lease
+		err = e.adopt(Of(c))
+	}
+	if err != nil {
 		e.forget()
 		return nil, err
 	}
@@ -144,22 +177,15 @@ func (e *entity) buildFor(c *message.Context) (err error) {
 	}
 	if err != nil {
 		e.becomeIdle()
+		if e.lease.HasLapsed() {
+			return message.ErrMoved
+		}
 		return err
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	c.Actor = e.current
 	return nil
-}
-
-// leave stops a stray before its last message is settled, so that its stop hook
-// is done before that message's sender turns to the new owner.
-func (e *entity) leave(c *message.Context) {
-	e.becomeIdle()
-	if e.set.isStray(e.key.Name) {
-		e.StopSoon()
-		e.block(c.Waiter(), itsEnd, e.Done())
-	}
 }
 
 func (e *entity) becomeIdle() {
@@ -173,11 +199,15 @@ func (e *entity) becomeIdle() {
 	if !wasQueued {
 		e.set.queue(idleEntry{last, e})
 	}
+	if e.lease.IsGivenUp() { // it may have been made too late for StopStrays
+		e.StopSoon()
+	}
 }
 
 // forget makes way for the key's next entity.
 func (e *entity) forget() {
 	e.def.Mailbox.ReleaseKey(e.key.Name)
+	e.lease.RemoveEntity()
 	set := e.set
 	set.mu.Lock()
 	defer set.mu.Unlock()
@@ -192,11 +222,33 @@ func (set *EntitySet) StopAll() {
 	}
 }
 
-// StopStrays stops the entities whose keys have gone to another node.
-func (set *EntitySet) StopStrays() {
+// StopUnleased stops the entities that were made when no other process could run them.
+func (set *EntitySet) StopUnleased() {
 	for _, child := range set.owner.children() {
-		if child.entity != nil && set.isStray(child.entity.key.Name) {
+		if child.Lease() == nil {
 			child.StopSoon()
 		}
 	}
+}
+
+// StopStrays stops the entities whose leases have ended, and cancels those that another process may be running.
+func (set *EntitySet) StopStrays() {
+	for _, child := range set.owner.children() {
+		if !child.Lease().IsHeld() {
+			child.StopSoon()
+			child.change(func() {
+				if child.current != nil && child.Lease().HasLapsed() {
+					child.current.lifetime.Cancel()
+				}
+			})
+		}
+	}
+}
+
+// Lease returns that of an entity, or nil.
+func (p *Process) Lease() *message.Lease {
+	if p.entity == nil {
+		return nil
+	}
+	return p.entity.lease
 }

@@ -55,6 +55,14 @@ func (in *Incarnation) Name() string { return in.process.Name() }
 // Lifetime implements [message.Actor].
 func (in *Incarnation) Lifetime() *message.Cancellation { return &in.lifetime }
 
+// IsCancelled implements [message.Actor].
+func (in *Incarnation) IsCancelled() bool {
+	if e := in.process.entity; e != nil && e.lease.HasLapsed() {
+		in.lifetime.Cancel()
+	}
+	return in.lifetime.IsCancelled()
+}
+
 // IsEnding implements [message.Actor].
 func (in *Incarnation) IsEnding() bool { return in.isEnding.Load() }
 

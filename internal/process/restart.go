@@ -41,7 +41,7 @@ func (p *Process) raise(do supervisor.Directive, needsFreshState bool, err error
 	case p.entity != nil:
 		p.raiseEntity(do, err)
 	case do == supervisor.Stop || do == supervisor.Escalate && p.parent.parent == nil:
-		p.halt(err)
+		p.Halt(err)
 	case do == supervisor.Escalate || p.countRestart(err):
 		f := &fault{process: p, err: err, isEscalated: do == supervisor.Escalate, needsFreshState: needsFreshState, below: below, task: p.newTask()}
 		p.change(func() {
@@ -58,15 +58,15 @@ func (p *Process) raise(do supervisor.Directive, needsFreshState bool, err error
 // raiseEntity restarts an entity by stopping it. Its next message makes it again.
 func (p *Process) raiseEntity(do supervisor.Directive, err error) {
 	if do == supervisor.Escalate {
-		p.parent.halt(err)
+		p.parent.Halt(err)
 	} else if do != supervisor.Stop && p.parent.countRestart(err) {
 		p.parent.log(slog.LevelWarn, "restarting an entity", "error", err)
 	}
 	p.StopSoon()
 }
 
-// halt stops an actor without running its queued messages.
-func (p *Process) halt(cause error) {
+// Halt stops an actor without running its queued messages.
+func (p *Process) Halt(cause error) {
 	isFirst := false
 	p.change(func() {
 		isFirst = !p.isHalted && !p.isClosed
@@ -97,7 +97,7 @@ func (p *Process) countRestart(cause error) bool {
 	}
 	p.mu.Unlock()
 	if !isAllowed {
-		p.halt(fmt.Errorf("%w: %q is allowed %d in %v: %w", sentinel.ErrRestartLimit, p.Name(), n, per, cause))
+		p.Halt(fmt.Errorf("%w: %q is allowed %d in %v: %w", sentinel.ErrRestartLimit, p.Name(), n, per, cause))
 	}
 	return isAllowed
 }

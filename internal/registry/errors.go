@@ -24,6 +24,9 @@ func (r *Registry) RegisterError(name string, target error) error {
 	return nil
 }
 
+// deadlockName is that of ErrDeadlock, which travels back round a ring of handlers without being registered.
+const deadlockName = "mailroom.deadlock"
+
 // Refusal is a failure of the runtime's own, which no handler returned.
 type Refusal struct{ Err error }
 
@@ -37,6 +40,9 @@ func (r *Registry) EncodeError(err error) *transport.RemoteError {
 	_ = guard.Call(func() error { // what was found before a panic still serves
 		e.Type = fmt.Sprintf("%T", innermost(err))
 		e.Text, e.Permanent = err.Error(), supervisor.IsPermanent(err)
+		if errors.Is(err, sentinel.ErrDeadlock) {
+			e.Sentinels = append(e.Sentinels, deadlockName)
+		}
 		for name, target := range r.sentinels.Range {
 			if errors.Is(err, target.(error)) { //nolint:forcetypeassert // see RegisterError
 				e.Sentinels = append(e.Sentinels, name.(string)) //nolint:forcetypeassert // see RegisterError
@@ -51,6 +57,8 @@ func (r *Registry) EncodeError(err error) *transport.RemoteError {
 	case !own:
 	case errors.Is(err, sentinel.ErrNoReply):
 		e.Code = transport.CodeNoReply
+	case errors.Is(err, sentinel.ErrDeadlock):
+		e.Code = transport.CodeDeadlock
 	case errors.Is(err, sentinel.ErrTooLarge):
 		e.Code = transport.CodeTooLarge
 	default:
@@ -87,6 +95,8 @@ func (r *Registry) DecodeError(e *transport.RemoteError) error {
 		return fmt.Errorf("%w from node %q: %s", sentinel.ErrNoReply, e.Node, e.Text)
 	case transport.CodeTooLarge:
 		return fmt.Errorf("%w: the reply of node %q: %s", sentinel.ErrTooLarge, e.Node, e.Text)
+	case transport.CodeDeadlock:
+		return fmt.Errorf("%w, found on node %q: %s", sentinel.ErrDeadlock, e.Node, e.Text)
 	case transport.CodeNoHandler:
 		return fmt.Errorf("%w on node %q: %s", sentinel.ErrNoHandler, e.Node, e.Text)
 	default:
@@ -94,7 +104,9 @@ func (r *Registry) DecodeError(e *transport.RemoteError) error {
 	}
 	var matches []error
 	for _, name := range e.Sentinels {
-		if target, ok := r.sentinels.Load(name); ok {
+		if name == deadlockName {
+			matches = append(matches, sentinel.ErrDeadlock)
+		} else if target, ok := r.sentinels.Load(name); ok {
 			matches = append(matches, target.(error)) //nolint:forcetypeassert // see RegisterError
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"reflect"
+	"slices"
 	"sync/atomic"
 
 	"github.com/mailroom/mailroom/internal/guard"
@@ -23,6 +24,7 @@ type Wire struct {
 
 	of        *Type
 	codec     transport.Codec
+	isProto   bool
 	isClaimed atomic.Bool // its default name
 }
 
@@ -62,21 +64,30 @@ func (s *Settings) WireOn(c transport.Carrier) *Wire {
 
 func newWire(typ reflect.Type, name string, codec transport.Codec) *Wire {
 	w := &Wire{Go: typ, Name: name, codec: cmp.Or(codec, transport.CodecFor(typ))}
+	_, w.isProto = w.codec.(transport.Protobuf)
 	if err := guard.Call(func() error { w.ContentType = w.codec.ContentType(); return w.codec.Check(typ) }); err != nil {
 		w.Lossy = sentinel.Invalidf("%v cannot leave the process whole: %w; change it, give it a marshaler or a codec, or make its receiver Local()", typ, err)
 	}
 	return w
 }
 
-// Encode returns a value as at most limit bytes. If it came in bytes that will serve, it returns those. from may be nil.
-func (w *Wire) Encode(value any, from *Received, limit int) (transport.Payload, error) {
+// IsNamed reports whether a wire name means the type.
+func (w *Wire) IsNamed(name string) bool {
+	return w.Name == name || w.Settings != nil && slices.Contains(w.Settings.Aliases, name)
+}
+
+// Encode returns a value as at most limit bytes. If it came in bytes that will serve, it returns those.
+// It may use the memory of buffer. That and from may be nil.
+func (w *Wire) Encode(value any, from *Received, limit int, buffer *[]byte) (transport.Payload, error) {
 	p := transport.Payload{Type: w.Name, ContentType: w.ContentType}
-	if err := cmp.Or(w.Lossy, w.ClaimName()); err != nil {
+	if w.Lossy != nil {
+		return p, w.Lossy
+	} else if err := w.ClaimName(); err != nil {
 		return p, err
 	}
 	if from != nil && from.Wire != nil && (from.Wire == w || reflect.ValueOf(w.codec).Comparable() && from.Wire.codec == w.codec) {
 		p.Body = from.Body
-	} else if err := guard.Call(func() (err error) { p.Body, err = w.codec.Marshal(value); return err }); err != nil {
+	} else if err := guard.Call(func() (err error) { p.Body, err = w.marshal(value, buffer); return err }); err != nil {
 		return p, sentinel.Invalidf("encoding a %v: %w", w.Go, err)
 	}
 	if len(p.Body) > limit {
@@ -85,9 +96,21 @@ func (w *Wire) Encode(value any, from *Received, limit int) (transport.Payload, 
 	return p, nil
 }
 
+func (w *Wire) marshal(value any, buffer *[]byte) (_ []byte, err error) {
+	if buffer == nil || !w.isProto {
+		return w.codec.Marshal(value)
+	}
+	*buffer, err = transport.Protobuf{}.Append((*buffer)[:0], value)
+	return *buffer, err
+}
+
 // Decode returns a new value of the type.
 func (w *Wire) Decode(p *transport.Payload) (any, error) {
-	pointer := reflect.New(w.Go)
+	target := w.Go
+	if w.isProto && w.Lossy == nil {
+		target = target.Elem() // its values are pointers already
+	}
+	pointer := reflect.New(target)
 	err := guard.Call(func() error {
 		if p.ContentType != w.ContentType && p.ContentType != "" { // another program may name none
 			return fmt.Errorf("it came as %q, but is %q here; give it the same codec everywhere", p.ContentType, w.ContentType)
@@ -96,6 +119,8 @@ func (w *Wire) Decode(p *transport.Payload) (any, error) {
 	})
 	if err != nil {
 		return nil, fmt.Errorf("mailroom: decoding a %s: %w", w.Name, err)
+	} else if target != w.Go {
+		return pointer.Interface(), nil
 	}
 	return pointer.Elem().Interface(), nil
 }
@@ -114,10 +139,13 @@ func (r *Registry) Decode(p *transport.Payload) (any, error) {
 type Received struct {
 	transport.Payload
 	Wire *Wire // nil if this process cannot decode it
+	Kept *Kept // if a store or broker has it
+}
 
-	// These are set if a store or broker has it:
-	Address  *transport.Address // by which a replay gets back there
-	Priority int                // its sender's, which the mailbox may have no level for
+// Kept is where a store or broker has a message.
+type Kept struct {
+	Address  transport.Address // by which a replay gets back there
+	Priority int               // its sender's, which the mailbox may have no level for
 	Burier   transport.Burier
 }
 
@@ -134,6 +162,10 @@ func ReceivedOf(m *message.Meta) *Received {
 	if m == nil {
 		return nil
 	}
-	r, _ := m.Origin.(*Received)
-	return r
+	if origin, ok := m.Origin.(interface{ received() *Received }); ok {
+		return origin.received()
+	}
+	return nil
 }
+
+func (r *Received) received() *Received { return r }

@@ -134,8 +134,8 @@ func newActor[T any](s *System, name string, kind Kind, sp *Spec, code Code[T]) 
 		return nil, err
 	}
 	if kind == Entities {
-		a.entities = process.NewEntitySet(&a.process, code.CreateEntity, a.isStray)
-		parts.Handle = process.OnEntity(a.entities, parts.Handle)
+		a.entities = process.NewEntitySet(&a.process, code.CreateEntity)
+		parts.Handle = onlyAsOwner(a, process.OnEntity(a.entities, parts.Handle))
 	}
 	def.Mailbox, err = mailbox.New(parts)
 	return a, err

@@ -37,29 +37,33 @@ func Request[R, Q any](ctx context.Context, sys *System, to *Actor, req Q, opts 
 	switch err := sendToOne(ctx, &s, to, req, &l); {
 	case err != nil:
 		return zero, err
-	case l.remote == nil:
+	case l.to != nil:
 		return r.Reply(l.to.Name())
-	case l.remote.result.Reply == nil:
+	case s.replied == nil:
 		return zero, fmt.Errorf("%w came back for a %v", sentinel.ErrNoReply, s.route.Go)
 	default:
-		return DecodeReply[R](sys, l.remote.result.Reply)
+		return DecodeReply[R](sys, s.replied)
 	}
 }
 
 // sendToOne returns once the message is accepted or, if its sender wants that, has ended. It goes by the leg l.
 func sendToOne[T any](ctx context.Context, s *sending, to *Actor, msg T, l *leg) (err error) {
-	if to == nil || to.route.isInterface || to.remote != nil {
+	if to == nil || to.route.isInterface || to.remote != nil || to.exposure.Load() != nil {
 		l.to, err = findOne(s, to, msg)
 	} else {
 		l.to, s.route = to, to.route
 	}
 	if err == nil && s.needsPlan() {
-		err = s.planOne(ctx, l, msg)
+		err = s.planOne(l, msg)
 	}
 	if err != nil {
 		return err
 	}
-	if start(ctx, s, l, msg); !l.isAccepted() {
+	start(ctx, s, l, msg)
+	if s.buffer != nil {
+		s.recycle()
+	}
+	if !l.isDone() {
 		awaitRoom(ctx, s, l, msg)
 		s.awaitOutcome(ctx, l)
 	}
@@ -75,8 +79,13 @@ func findOne[T any](s *sending, to *Actor, msg T) (local *Actor, err error) {
 		}
 		if to.remote != nil {
 			return nil, to.remote.carry(s, to)
+		} else if to.kind != Entities || to.exposure.Load() == nil {
+			return to, nil
 		}
-		return to, nil
+		if s.via = s.route.Transport(); s.via != nil && (s.sys.refuses(s.From) && !s.address.isStray || to.process.HasEnded()) {
+			return nil, mailbox.ErrStopped(to.Name(), to.process.Err() != nil)
+		}
+		return to, to.checkCommand(s.route)
 	}
 	if s.route, err = routeOf(s.sys, msg); err != nil {
 		return nil, err
@@ -85,6 +94,8 @@ func findOne[T any](s *sending, to *Actor, msg T) (local *Actor, err error) {
 	switch s.via = s.route.Transport(); {
 	case s.via != nil && s.sys.refuses(s.From):
 		return nil, s.sys.tree.ErrClosing()
+	case len(handlers) == 1 && handlers[0].kind == Entities && handlers[0].exposure.Load() != nil:
+		return handlers[0], handlers[0].checkCommand(s.route)
 	case len(handlers) == 1:
 		return handlers[0], nil
 	case len(handlers) > 1 || s.via == nil:

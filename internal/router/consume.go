@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/message"
@@ -20,62 +21,110 @@ import (
 // maxCrashes is how many consumers may die with a message. A suspect runs alone.
 const maxCrashes = 5
 
-// inbound is a message from a transport, in one allocation. It is the mailbox's message.Sink, and the transport's Held.
+// inbound is a message from a transport. It is the Origin of its Meta, and the mailbox's message.Sink.
 type inbound struct {
-	mailbox.Ticket
-	carried  mailbox.Carried
-	history  supervisor.History
-	context  message.Detailed
-	meta     message.Meta
-	received registry.Received
-	address  transport.Address
-
+	meta message.Meta
+	registry.Received
 	actor   *Actor
 	receipt transport.Receipt
 	want    transport.Want
 }
 
-var _ transport.WatchedHeld = (*inbound)(nil)
+// followed is an inbound that somebody waits for, or can take back, in one allocation. It is the transport's Held.
+type followed struct {
+	mailbox.Ticket
+	inbound inbound
+	carried mailbox.Carried
+	history supervisor.History
+	context message.Detailed
+}
+
+var _ transport.WatchedHeld = (*followed)(nil)
 
 // Deliver implements transport.Consumer.
-func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt transport.Receipt, wait bool) (transport.Held, error) {
+func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt transport.Receipt, wait transport.Wait) (held transport.Held, _ error) {
 	if m.Moved && a.entities != nil {
 		a.entities.StopAll()
 	}
-	in, box := a.newInbound(m, receipt), a.Mailbox()
 	// A drain lets it in, since that begins by withdrawing the endpoint.
-	arrival := mailbox.Arrival{Meta: &in.meta, Ticket: &in.Ticket, Priority: m.Priority, IsRepeat: m.Repeat, IsInside: true, NoWait: !wait}
+	arrival := mailbox.Arrival{Priority: m.Priority, IsRepeat: m.Repeat, IsInside: true, NoWait: wait == transport.NoWait, Queues: wait == transport.InLine}
+	var in *inbound
+	if wait == transport.InLine && m.Want == transport.Nothing {
+		in = new(inbound)
+	} else {
+		f := a.newFollowed(m)
+		in, arrival.Ticket, held = &f.inbound, &f.Ticket, f
+	}
+	in.read(a, m, receipt)
+	arrival.Meta, in.meta.HasSink = &in.meta, held == nil
+
+	box := a.Mailbox()
 	msg, err := in.decode()
-	if err = cmp.Or(m.Unreadable, err); err != nil {
-		box.TurnAway(m.Payload, arrival, err)
+	if err != nil || m.Unreadable != nil {
+		box.TurnAway(m.Payload, arrival, cmp.Or(m.Unreadable, err))
 		return nil, nil
 	}
+	if a.kind == Entities {
+		if err = in.findLease(m, msg); err != nil && !errors.Is(err, sentinel.ErrInvalid) {
+			return nil, err
+		}
+	}
 	if m.Want == transport.Reply {
-		if err := a.checkReply(nil); err != nil {
-			box.Refuse(in, registry.Refusal{Err: err})
-			return nil, nil
-		}
+		err = cmp.Or(err, a.checkRequest(m, in.meta.Key))
 	}
-	if !m.KeyIsFinal && !m.Durable {
-		if key, err := box.EntityKey(msg); err == nil && key != "" && key != m.Key {
-			return nil, &transport.WrongKeyError{Key: key}
-		}
-	}
-	if m.Crashes >= maxCrashes {
+	switch {
+	case err != nil && (m.Want == transport.Reply || m.Want == transport.Outcome):
+		box.Refuse(in, registry.Refusal{Err: err})
+		return nil, nil
+	case err != nil:
+	case m.Crashes >= maxCrashes:
 		err = fmt.Errorf("mailroom: %d consumers died while they had the message", m.Crashes)
-	} else {
+	default:
 		err = post(ctx, box, msg, arrival)
 	}
 	switch {
 	case err == nil:
-		return in, nil
-	case !wait && errors.Is(err, sentinel.ErrMailboxFull):
+		return held, nil
+	case wait == transport.NoWait && errors.Is(err, sentinel.ErrMailboxFull):
 		return nil, transport.ErrWouldWait
 	case errors.Is(err, sentinel.ErrStopped) || errors.Is(err, sentinel.ErrMailboxFull):
 		return nil, err
 	}
 	box.TurnAway(msg, arrival, err) // it would fail in the same way anywhere
 	return nil, nil
+}
+
+// findLease gives a message for Entities its key and its lease. An ErrInvalid says that it can run nowhere.
+func (in *inbound) findLease(m *transport.Message, msg any) error {
+	key, err := in.actor.entityKey(in.Wire, msg)
+	leased, isLeased := in.receipt.(transport.LeasedReceipt)
+	switch {
+	case errors.Is(err, sentinel.ErrInvalid):
+		return err
+	case key == "": // the mailbox says what is wrong
+		return nil
+	case key != m.Key && m.Key != "" && m.KeyIsFinal:
+		return sentinel.Invalidf("two nodes take a %s for different entities of %q, %q and %q", m.Type, in.actor.Name(), m.Key, key)
+	case key != m.Key && m.Key != "" && !m.Durable:
+		return &transport.MovedError{Key: key}
+	case !isLeased:
+		return nil
+	}
+	in.meta.Key, in.meta.Lease = key, leased.Lease(key)
+	if in.meta.Lease == nil {
+		return &transport.MovedError{Key: key}
+	}
+	return nil
+}
+
+// checkRequest returns why the actor must not be given a request.
+func (a *Actor) checkRequest(m *transport.Message, key string) error {
+	if gives := a.spec.Reply; m.ReplyType != "" && gives != nil && gives.Kind() != reflect.Interface {
+		if w := a.System().Route(gives).Wire(); !w.IsNamed(m.ReplyType) {
+			return fmt.Errorf("%w: %q replies with %s, not %s", sentinel.ErrNoReply, a.Name(), w.Name, m.ReplyType)
+		}
+	}
+	return cmp.Or(a.checkReply(nil), a.checkRing(m.Askers, key))
 }
 
 // post returns once a mailbox has accepted or refused a message.
@@ -87,57 +136,62 @@ func post(ctx context.Context, box mailbox.Untyped, msg any, a mailbox.Arrival) 
 	return err
 }
 
-func (a *Actor) newInbound(m *transport.Message, receipt transport.Receipt) *inbound {
-	in := &inbound{actor: a, receipt: receipt, want: m.Want}
-	in.Sink, in.Carried, in.History, in.First, in.IsRequest = in, &in.carried, &in.history, &in.context, m.Want == transport.Reply
-	in.carried = mailbox.Carried{
-		Waited: m.Waited, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable,
+func (a *Actor) newFollowed(m *transport.Message) *followed {
+	f := new(followed)
+	f.Sink, f.Carried, f.History, f.First, f.IsRequest = &f.inbound, &f.carried, &f.history, &f.context, m.Want == transport.Reply
+	f.carried = mailbox.Carried{
+		Waited: m.Waited, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
 		IsAwaited:   m.Want != transport.Nothing && m.Want != transport.Settlement,
 		IsUnordered: m.Durable && m.Key == "", // a store or broker orders only by key
 	}
 	if a.spec.Mailbox.DedupKey == nil { // or a duplicate could move it
-		in.carried.Deadline = m.Deadline
+		f.carried.Deadline = m.Deadline
 	}
 	if m.Attempts > 0 || m.Durable { // a requester wants its error, and not minutes of retries
-		in.history.Attempts, in.history.Durable = m.Attempts, m.Durable && !in.IsRequest
-		in.history.DefaultAttempts, in.history.DefaultWait = m.Retry.Attempts, m.Retry.Wait
+		f.history.Attempts, f.history.Durable = m.Attempts, m.Durable && !f.IsRequest
+		f.history.DefaultAttempts, f.history.DefaultWait = m.Retry.Attempts, m.Retry.Wait
 	}
-	a.System().readEnvelope(m, &in.meta)
-	in.received.Payload, in.meta.Origin = m.Payload, &in.received
-	if m.Durable {
-		in.address = transport.Address{Kind: a.endpointKind(), Name: a.Name(), Node: m.Node, Topic: m.Topic}
-		in.received.Address, in.received.Priority = &in.address, m.Priority
-		in.received.Burier, _ = receipt.(transport.Burier)
-	}
-	return in
+	return f
 }
 
-func (s *System) readEnvelope(m *transport.Message, into *message.Meta) {
-	*into = message.Meta{ID: cmp.Or(m.GivenID, m.Origin), Source: m.Source, Key: m.Key, Sender: m.Sender, Redelivered: m.Redelivered}
-	if m.GivenID == "" {
-		into.Serial = m.Serial
+func (in *inbound) read(a *Actor, m *transport.Message, receipt transport.Receipt) {
+	in.actor, in.receipt, in.want = a, receipt, m.Want
+	a.System().readEnvelope(m, &in.meta)
+	in.Payload, in.meta.Origin = m.Payload, in
+	if m.Durable {
+		in.Kept = &registry.Kept{Address: transport.Address{Kind: a.endpointKind(), Name: a.Name(), Node: m.Node, Topic: m.Topic}, Priority: m.Priority}
+		in.Kept.Burier, _ = receipt.(transport.Burier)
 	}
-	s.propagator.Extract(into, m.Headers)
+}
+
+// readEnvelope fills in an empty Meta.
+func (s *System) readEnvelope(m *transport.Message, into *message.Meta) {
+	into.ID, into.Source, into.Key, into.Sender = m.GivenID, m.Source, m.Key, m.Sender
+	into.Headers, into.Trace, into.Redelivered = m.Headers, m.Trace, m.Redelivered
+	if m.GivenID == "" {
+		into.ID, into.Serial = m.Origin, m.Serial
+	}
+	s.propagator.Extract(into)
 }
 
 func (in *inbound) decode() (any, error) {
-	w, err := in.actor.findType(in.received.Type)
+	w, err := in.actor.findType(in.Type)
 	if err != nil {
 		return nil, err
 	}
-	msg, err := w.Decode(&in.received.Payload)
+	msg, err := w.Decode(&in.Payload)
 	if err == nil {
-		in.received.Wire = w
+		in.Wire = w
 	}
 	return msg, err
 }
 
 // findType returns the type that a wire name means to this actor.
 func (a *Actor) findType(name string) (*registry.Wire, error) {
-	if w := a.endpoints().decodable[name]; w != nil {
-		return w, nil
-	} else if own := a.route.Wire(); own.Name == name && own.Lossy == nil {
+	if own := a.route.Wire(); own.Name == name && own.Lossy == nil {
 		return own, nil
+	} else if w := a.endpoints().decodable[name]; w != nil {
+		return w, nil
 	}
 	return nil, fmt.Errorf("mailroom: %q does not take a %s", a.Name(), name)
 }
@@ -184,7 +238,7 @@ func (in *inbound) encodeReply(types *registry.Registry, o message.Outcome) (*tr
 	case o.Reply == nil:
 		return new(transport.Payload), nil
 	}
-	p, err := types.WireOf(o.Reply).Encode(o.Reply, nil, types.MaxSize)
+	p, err := in.actor.System().Route(reflect.TypeOf(o.Reply)).Wire().Encode(o.Reply, nil, types.MaxSize, nil)
 	if err != nil {
 		return nil, registry.Refusal{Err: err}
 	}
@@ -210,7 +264,7 @@ func (s *System) ReceiptOf(ctx context.Context) transport.Receipt {
 // IsDurable reports whether a store or broker has the message of the handler that was given ctx.
 func (s *System) IsDurable(ctx context.Context) bool {
 	r := s.receivedBy(ctx)
-	return r != nil && r.Address != nil
+	return r != nil && r.Kept != nil
 }
 
 // Received returns the bytes in which the message of the handler that was given ctx came, and
@@ -220,8 +274,8 @@ func (s *System) Received(ctx context.Context) (p transport.Payload, topic strin
 	if r != nil {
 		p = r.Payload
 	}
-	if r != nil && r.Address != nil {
-		topic = r.Address.Topic
+	if r != nil && r.Kept != nil {
+		topic = r.Kept.Address.Topic
 	}
 	return p, topic
 }

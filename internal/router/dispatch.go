@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/mailroom/mailroom/internal/registry"
+	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/mailbox"
 	"github.com/mailroom/mailroom/transport"
@@ -13,48 +13,42 @@ import (
 
 // leg is a message's way to one place: a mailbox of this process, or a transport's queue.
 type leg struct {
-	to     *Actor
-	done   func() // tells the transport which chose that actor that the message has ended
-	room   *mailbox.Waiter
-	call   *mailbox.Call
-	remote *remoteLeg
-	err    error
-}
+	to   *Actor
+	stay *stay // if the transport which chose that actor follows the message
+	room *mailbox.Waiter
+	call *mailbox.Call
 
-// isAccepted reports whether a leg that has started has nothing more to wait for.
-func (l *leg) isAccepted() bool {
-	return l.err == nil && l.room == nil && l.call == nil && l.remote == nil
-}
-
-type remoteLeg struct {
 	queue   transport.Queue
-	copy    *registry.Wire // if it is for AlsoTo
-	message transport.Message
 	sending transport.Sending
-	limit   time.Time // of its outcome, if that is not up to the context
-	result  transport.Result
+	copy    *copied // if it is for AlsoTo
+
+	err error
 }
 
-// dispatch starts a message on its way to every place that it is for, and only then waits until
-// each has accepted it, so that one which is full keeps it from no other. local is the actors of
-// this process that take its type.
+// isDone reports whether a leg that has started has succeeded, and has nothing to wait for.
+func (l *leg) isDone() bool {
+	return l.err == nil && l.room == nil && l.call == nil && l.sending == nil
+}
+
+// dispatch starts a message on its way to every subscription that it is for, and only then waits until
+// each has accepted it, so that one which is full keeps it from no other. local is those of this process.
 //
 // It appends to legs those that have failed or have an outcome to wait for, and may count the others in s.reached.
 // If it returns an error, it has sent nothing.
 func dispatch[T any](ctx context.Context, s *sending, local []*Actor, msg T, legs []leg) ([]leg, error) {
 	if s.needsPlan() {
 		var err error
-		if local, legs, err = s.plan(ctx, transport.Subscription, local, msg, legs); err != nil {
+		if local, legs, err = s.plan(transport.Subscription, local, msg, legs); err != nil {
 			return nil, err
 		}
-	}
-	for i := range legs {
-		start(ctx, s, &legs[i], msg)
+		for i := range legs {
+			start(ctx, s, &legs[i], msg)
+		}
+		s.recycle()
 	}
 	for _, to := range local {
 		l := leg{to: to}
-		start(ctx, s, &l, msg)
-		if l.isAccepted() {
+		if start(ctx, s, &l, msg); l.isDone() {
 			s.reached++
 		} else {
 			legs = append(legs, l)
@@ -66,22 +60,15 @@ func dispatch[T any](ctx context.Context, s *sending, local []*Actor, msg T, leg
 	return legs, nil
 }
 
-func awaitRoom[T any](ctx context.Context, s *sending, l *leg, msg T) {
-	s.awaitRoom(ctx, l)
-	if l.err != nil && s.via != nil && l.to != nil && errors.Is(l.err, sentinel.ErrStopped) {
-		s.reroute(ctx, l, msg)
-	}
-}
-
 // start does not block.
 func start[T any](ctx context.Context, s *sending, l *leg, msg T) {
-	if r := l.remote; r != nil {
-		r.sending, l.err = r.queue.Put(r.message)
+	if l.to == nil {
+		s.put(ctx, l)
 		return
 	}
 	s.Ticket = nil
-	if s.want != transport.Nothing || l.done != nil {
-		if s.Ticket, l.err = s.follow(ctx, l); l.err != nil {
+	if s.want != transport.Nothing || s.isPlanned {
+		if l.err = s.follow(ctx, l); l.err != nil {
 			return
 		}
 	}
@@ -92,22 +79,42 @@ func start[T any](ctx context.Context, s *sending, l *leg, msg T) {
 	}
 }
 
-// follow returns the ticket of a message whose sender or transport must hear of its end.
-func (s *sending) follow(ctx context.Context, l *leg) (*mailbox.Ticket, error) {
+// follow gives the message what its sender and its transport need in order to follow it through a mailbox.
+func (s *sending) follow(ctx context.Context, l *leg) error {
+	if s.isPlanned {
+		s.addKeyAndLease(l)
+	}
 	switch s.want {
 	case transport.Nothing:
-		return &mailbox.Ticket{OnDone: l.done}, nil
 	case transport.Reply:
 		if err := l.to.checkReply(s.reply); err != nil {
-			return nil, err
+			return err
+		} else if err := s.checkRing(l.to); err != nil {
+			return err
 		}
 		l.call = s.call
 	default:
 		l.call = new(mailbox.Call)
 	}
-	l.call.Begin(ctx, &s.sys.env, s.From, s.timeLimit(), s.want == transport.Settlement)
-	l.call.Ticket.OnDone = l.done
-	return &l.call.Ticket, nil
+	if l.call != nil {
+		l.call.Begin(ctx, &s.sys.env, s.From, s.timeLimit(), s.want == transport.Settlement)
+		s.Ticket = &l.call.Ticket
+	}
+	if l.stay != nil {
+		l.stay.watch(ctx, s)
+	}
+	return nil
+}
+
+func (s *sending) addKeyAndLease(l *leg) {
+	var lease *message.Lease
+	if l.stay != nil {
+		lease = l.stay.Lease()
+	}
+	if s.key != s.givenKey() || lease != s.Meta.OwnLease() {
+		s.Meta = s.Meta.Copy()
+		s.Meta.Key, s.Meta.Lease = s.key, lease
+	}
 }
 
 func (s *sending) postAny(to *Actor, msg any) (*mailbox.Waiter, error) {
@@ -119,58 +126,67 @@ func (s *sending) postAny(to *Actor, msg any) (*mailbox.Waiter, error) {
 	return to.Mailbox().PostAny(msg, s.Arrival)
 }
 
-// remoteStall is how long a handler waits for a remote queue that does not move.
-// No detector sees a ring that crosses nodes, so this is what ends one.
+func awaitRoom[T any](ctx context.Context, s *sending, l *leg, msg T) {
+	s.awaitRoom(ctx, l)
+	if l.err != nil && s.via != nil && l.to != nil && errors.Is(l.err, sentinel.ErrStopped) {
+		s.reroute(ctx, l, msg)
+	}
+}
+
+// remoteStall is how long a handler waits for room in a remote queue that does not move.
+// No detector sees a ring of full windows, so this is what ends one.
 const remoteStall = 30 * time.Second
 
 func (s *sending) awaitRoom(ctx context.Context, l *leg) {
-	r := l.remote
 	switch {
 	case l.room != nil:
 		l.err = l.room.Result(ctx)
-	case r == nil || r.sending == nil:
+	case l.sending == nil:
 	case s.From.IsRunning():
-		l.err = r.sending.Accepted(ctx, remoteStall)
+		l.err = l.sending.Accepted(ctx, remoteStall)
 	default:
-		l.err = r.sending.Accepted(ctx, 0)
+		l.err = l.sending.Accepted(ctx, 0)
 	}
 	if l.err != nil {
 		l.giveUp()
-	} else if r != nil && r.message.Want != transport.Nothing {
-		if _, isLimited := ctx.Deadline(); !isLimited {
-			r.limit = time.Now().Add(s.timeLimit())
-		}
+	} else if l.sending != nil && s.want != transport.Nothing {
+		s.acceptedAt = s.sys.env.Clock.Now()
 	}
 }
 
 func (l *leg) giveUp() {
-	if l.done != nil {
-		l.done()
+	if l.stay != nil {
+		l.stay.End()
 	}
 }
 
 func (s *sending) awaitOutcome(ctx context.Context, l *leg) {
-	r := l.remote
 	if l.err == nil && l.call != nil {
 		l.err = l.call.Outcome(ctx)
+		if l.stay != nil {
+			l.stay.followMove(s, l)
+		}
 	}
-	if l.err != nil || r == nil || r.message.Want == transport.Nothing {
+	if l.err != nil || l.sending == nil || l.copy != nil || s.want == transport.Nothing {
 		return
 	}
-	if !r.limit.IsZero() {
+	if _, isLimited := ctx.Deadline(); !isLimited {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, r.limit)
+		ctx, cancel = context.WithDeadline(ctx, s.sys.env.Clock.Calendar(s.acceptedAt.Add(s.timeLimit())))
 		defer cancel()
 	}
-	r.result, l.err = r.sending.Outcome(ctx)
-	if r.result.Err != nil && s.want != transport.Settlement {
-		l.err = s.sys.types.DecodeError(r.result.Err)
+	var result transport.Result
+	result, l.err = l.sending.Outcome(ctx)
+	s.replied = result.Reply
+	if result.Err != nil && s.want != transport.Settlement {
+		l.err = s.sys.types.DecodeError(result.Err)
 	}
 }
 
 // reroute gives another node the message that a stopping actor of this one has refused.
 func (s *sending) reroute(ctx context.Context, l *leg, msg any) {
-	to := transport.Address{Kind: l.to.endpointKind(), Type: s.route.Wire().Name, Key: s.key(), Name: l.to.Name(), Elsewhere: true}
+	to := s.addressFor(l.to.endpointKind(), l.to)
+	to.Name, to.Elsewhere = l.to.Name(), true
 	if s.address.node != "" || to.Kind != transport.Subscription && to.Kind != transport.Handler || !l.to.isRouted(s.route.Wire()) {
 		return
 	}
@@ -178,10 +194,9 @@ func (s *sending) reroute(ctx context.Context, l *leg, msg any) {
 	if len(others) == 0 || others[0].Queue == nil {
 		return
 	}
-	legs := []leg{{remote: &remoteLeg{queue: others[0].Queue}}}
-	if legs[0].err = s.encode(ctx, msg, legs); legs[0].err == nil {
-		start(ctx, s, &legs[0], msg)
-		s.awaitRoom(ctx, &legs[0])
+	*l = leg{queue: others[0].Queue}
+	if l.err = s.encode(msg, []leg{*l}, false); l.err == nil {
+		s.put(ctx, l)
+		s.awaitRoom(ctx, l)
 	}
-	*l = legs[0]
 }

@@ -117,6 +117,7 @@ func (a *Actor) wireTypes() (map[transport.Transport][]*registry.Wire, error) {
 	if len(types) == 0 {
 		return nil, nil
 	}
+	problems = append(problems, a.checkOneRoute(taken))
 	if reply := a.spec.Reply; reply != nil && reply.Kind() != reflect.Interface {
 		problems = append(problems, s.types.Type(reply).Wire().Lossy)
 	}
@@ -124,6 +125,17 @@ func (a *Actor) wireTypes() (map[transport.Transport][]*registry.Wire, error) {
 		return nil, sentinel.Invalidf("actor %q: %w", a.Name(), err)
 	}
 	return types, nil
+}
+
+// checkOneRoute refuses Entities whose commands have different routes, each of which would choose its own owner for a key.
+func (a *Actor) checkOneRoute(commands []*registry.Type) error {
+	s := a.System()
+	for _, t := range commands {
+		if a.kind == Entities && s.Route(t.Go).Transport() != s.Route(commands[0].Go).Transport() {
+			return fmt.Errorf("its commands %v and %v have different routes, so a key would have two entities; Register them all with the same Via", commands[0].Go, t.Go)
+		}
+	}
+	return nil
 }
 
 // checkExposure is called before an actor is made, so that a refusal leaves nothing
@@ -182,6 +194,7 @@ func (a *Actor) listenOn(ctx context.Context, x *exposure, via transport.Transpo
 		}
 	})
 	slices.Sort(names)
+	wasShared := a.isShared()
 	listener, box := a.endpoints().listeners[via], &a.spec.Mailbox
 	if listener != nil {
 		err = listener.SetTypes(ctx, names)
@@ -201,6 +214,9 @@ func (a *Actor) listenOn(ctx context.Context, x *exposure, via transport.Transpo
 				e.routed[name] = via
 			}
 		})
+	}
+	if !wasShared && a.isShared() {
+		a.entities.StopUnleased() // other processes may have had their keys
 	}
 	return err
 }
@@ -230,18 +246,4 @@ func (a *Actor) Withdraw() {
 		l.Withdraw(ctx, a.process.IsStoppingForGood())
 		cancel()
 	}
-}
-
-// isStray reports whether another node owns an entity's key, and its messages here are done.
-func (a *Actor) isStray(key string) bool {
-	own := a.endpoints()
-	if len(own.routed) == 0 {
-		return false
-	}
-	for typ, via := range own.routed {
-		if l := own.listeners[via]; l == nil || l.Owns(typ, key) {
-			return false
-		}
-	}
-	return !a.Mailbox().HasBacklog(key)
 }

@@ -41,8 +41,9 @@ func (s *System) Prepare(ctx context.Context, msg any, opts []SendOption,
 		if err := send.checkAddress(); err != nil {
 			return err
 		}
-		m := send.envelope(ctx, msg)
-		m.Type = send.route.Wire().Name
+		var m transport.Message
+		send.value, send.serial, send.payload.Type = msg, s.serial.Add(1), send.route.Wire().Name
+		send.fill(ctx, &m, true)
 		return keep(ctx, m, to, send.via)
 	}
 	if Intercepts[any](s) {
@@ -57,7 +58,7 @@ func (s *System) Describe(opts []SendOption) (m transport.Message, err error) {
 	err = send.begin(context.Background(), s, opts)
 	m.Priority, m.Want = send.Priority, send.want
 	if meta := send.Meta; meta != nil {
-		m.GivenID, m.Key, m.Headers = meta.ID, meta.Key, meta.Headers.Map()
+		m.GivenID, m.Key, m.Headers = meta.ID, meta.Key, meta.Headers
 	}
 	return m, err
 }
@@ -73,16 +74,16 @@ func (s *System) Encode(value any, registered bool) (transport.Payload, error) {
 	} else if registered && rt.Settings() == nil {
 		return transport.Payload{}, sentinel.Invalidf("%v needs a wire name to be stored; call actors.Register first", rt.Go)
 	}
-	return rt.Wire().Encode(value, nil, s.types.MaxSize)
+	return rt.Wire().Encode(value, nil, s.types.MaxSize, nil)
 }
 
 // DecodeReply decodes a reply as the type that was asked for.
 func DecodeReply[R any](s *System, p *transport.Payload) (zero R, err error) {
-	want, named := reflect.TypeFor[R](), s.types.Named(p.Type)
-	t := s.types.Type(want)
+	want := reflect.TypeFor[R]()
+	t := s.Route(want).Type
 	if want.Kind() == reflect.Interface {
 		raw, isRaw := any(*p).(R)
-		switch t = named; {
+		switch t = s.types.Named(p.Type); {
 		case p.Type == "":
 			return zero, nil // the handler's own nil
 		case t == nil && isRaw && want == reflect.TypeFor[inspect.AnyReply]():
@@ -91,7 +92,7 @@ func DecodeReply[R any](s *System, p *transport.Payload) (zero R, err error) {
 			return zero, fmt.Errorf("%w: the reply is a %s, which is not registered here as a %v", sentinel.ErrNoReply, p.Type, want)
 		}
 	}
-	if t != named && t.Wire().Name != p.Type && (p.Type != "" || len(p.Body) == 0) {
+	if !t.Wire().IsNamed(p.Type) && (p.Type != "" || len(p.Body) == 0) {
 		return zero, fmt.Errorf("%w: the reply is a %s, not a %s", sentinel.ErrNoReply, p.Type, t.Wire().Name)
 	}
 	value, err := t.Wire().Decode(p)
@@ -181,7 +182,7 @@ func (s *System) Audience(msg any) int {
 	if err != nil || send.findKey(nil, msg) != nil {
 		return 0 // a send will say what is wrong
 	}
-	local, legs, _ := send.findPlaces(transport.Subscription, send.localFor(transport.Subscription), nil)
+	local, legs, _, _ := send.findPlaces(transport.Subscription, send.localFor(transport.Subscription), nil)
 	giveUp(legs)
 	return len(local) + len(legs)
 }
@@ -207,7 +208,7 @@ func (s *System) Call(ctx context.Context, d Delivery) error {
 		History: &supervisor.History{Attempts: d.Attempts, DefaultAttempts: d.Retry.Attempts, DefaultWait: d.Retry.Wait},
 	}
 	ended, end := context.WithCancel(context.Background())
-	t.OnDone = end
+	t.Watcher = endWatcher(end)
 	a := mailbox.Arrival{Meta: new(message.Meta), Ticket: t, Priority: d.Priority}
 	s.readEnvelope(&d.Message, a.Meta)
 	switch err := post(ctx, handler.Mailbox(), d.Value, a); {
@@ -221,6 +222,12 @@ func (s *System) Call(ctx context.Context, d Delivery) error {
 	}
 	return nil
 }
+
+// endWatcher is a mailbox.Watcher that only calls a function as its message ends.
+type endWatcher func()
+
+func (end endWatcher) Ended()                     { end() }
+func (endWatcher) Move(message.Undelivered) error { return nil } // its sink is told to release it
 
 // Handler returns this process's handler of a message.
 func (s *System) Handler(msg any) (*Actor, error) {

@@ -7,6 +7,7 @@ import (
 	"reflect"
 
 	"github.com/mailroom/mailroom/internal/deadletter"
+	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/process"
 	"github.com/mailroom/mailroom/internal/registry"
@@ -66,8 +67,8 @@ func (h letterHost) Replay(ctx context.Context, l *deadletter.DeadLetter, resend
 
 func (s *System) reopen(l *deadletter.DeadLetter, find func(string) (*registry.Wire, error)) (any, *message.Meta, error) {
 	msg, received, err := s.letters.Reopen(l, find)
-	meta := &message.Meta{ID: l.ID, Source: l.Source, Key: l.Key, Sender: l.Sender}
-	s.propagator.Extract(meta, l.Headers)
+	meta := &message.Meta{ID: l.ID, Source: l.Source, Key: l.Key, Sender: l.Sender, Headers: message.HeadersOf(l.Headers)}
+	s.propagator.Extract(meta)
 	if received != nil {
 		meta.Origin = received
 	}
@@ -112,7 +113,14 @@ func (s *System) replayVia(ctx context.Context, l *deadletter.DeadLetter) error 
 
 // DeadLetter records a message that a transport had accepted, and cannot deliver. Its replay goes to the same address.
 func (s *System) DeadLetter(to transport.Address, m *transport.Message, cause error) {
-	letters := []deadletter.DeadLetter{deadletter.New(to.Name, message.Undelivered{Message: m.Value, Meta: s.keptMeta(m), Priority: m.Priority, Err: s.localError(cause)})}
+	if m.Value == nil {
+		if err := guard.Isolate(func() (err error) { m.Value, err = s.types.Decode(&m.Payload); return err }); err != nil {
+			m.Value = m.Payload
+		}
+	}
+	meta := s.keptMeta(m)
+	meta.Headers = s.propagator.Inject(meta, true) // a letter keeps its trace there
+	letters := []deadletter.DeadLetter{deadletter.New(to.Name, message.Undelivered{Message: m.Value, Meta: meta, Priority: m.Priority, Err: s.localError(cause)})}
 	l := &letters[0]
 	l.To = &to
 	s.letters.Put(letters, true)

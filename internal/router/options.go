@@ -53,6 +53,13 @@ type sending struct {
 	call    *mailbox.Call       // of a request
 	reply   reflect.Type        // that a request asks for
 	reached int                 // how many places have accepted it
+
+	// These are set if it needs a plan:
+	isPlanned bool
+	key       string
+	encoded
+	acceptedAt clock.Time         // by a transport, if the sender waits for the outcome
+	replied    *transport.Payload // by another process
 }
 
 // address is where a send is told to go, beyond what its type says.
@@ -66,6 +73,7 @@ type address struct {
 	insists  bool // to have no subscriber is an error
 	isResent bool // it was kept, or is a dead letter, and each actor gets it decoded afresh
 	isRepeat bool // it is a replay
+	isStray  bool // it reached Entities of this process without asking who owns its key
 }
 
 // begin reads a send's context and options.
@@ -78,10 +86,7 @@ func (s *sending) begin(ctx context.Context, sys *System, opts []SendOption) err
 		if s.From = sys.handlerOf(ctx); s.From != nil {
 			s.Meta = process.Of(s.From).AsSender()
 		}
-		if trace := sys.propagator.Capture(ctx); trace != nil {
-			s.Meta = s.Meta.Copy()
-			s.Meta.Trace = trace
-		}
+		s.Meta = sys.propagator.Capture(ctx, s.Meta)
 	}
 	if len(opts) > 0 {
 		return s.apply(opts)

@@ -1,12 +1,10 @@
 package router
 
 import (
-	"context"
 	"fmt"
 	"slices"
 
 	"github.com/mailroom/mailroom/internal/guard"
-	"github.com/mailroom/mailroom/internal/registry"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -36,7 +34,7 @@ func (s *sending) checkAddress() error {
 }
 
 // planOne is plan for a message that goes to one place. l has the actor of this process that takes its type, if one does.
-func (s *sending) planOne(ctx context.Context, l *leg, msg any) error {
+func (s *sending) planOne(l *leg, msg any) error {
 	if s.address.only != "" {
 		return sentinel.Invalidf("OnlyFor: only a Publish can take it")
 	}
@@ -44,7 +42,7 @@ func (s *sending) planOne(ctx context.Context, l *leg, msg any) error {
 	if l.to != nil {
 		local = l.to.self[:]
 	}
-	local, legs, err := s.plan(ctx, transport.Handler, local, msg, make([]leg, 0, 1))
+	local, legs, err := s.plan(transport.Handler, local, msg, make([]leg, 0, 1))
 	switch {
 	case err != nil || len(local) > 0:
 	case len(legs) > 0:
@@ -57,15 +55,16 @@ func (s *sending) planOne(ctx context.Context, l *leg, msg any) error {
 
 // plan asks the transports where a message goes, and encodes it for those that it leaves by. It returns
 // the actors of this process that get it whatever a transport says, and appends a leg for each other place.
-func (s *sending) plan(ctx context.Context, kind transport.Kind, local []*Actor, msg any, legs []leg) ([]*Actor, []leg, error) {
+func (s *sending) plan(kind transport.Kind, local []*Actor, msg any, legs []leg) ([]*Actor, []leg, error) {
+	s.isPlanned = true
 	if err := s.findKey(local, msg); err != nil {
 		return nil, nil, err
 	} else if err := s.checkAddress(); err != nil {
 		return nil, nil, err
 	}
-	local, legs, err := s.findPlaces(kind, local, legs)
+	local, legs, isKept, err := s.findPlaces(kind, local, legs)
 	if err == nil {
-		err = s.encode(ctx, msg, legs)
+		err = s.encode(msg, legs, !isKept)
 	}
 	if err != nil {
 		giveUp(legs)
@@ -81,117 +80,83 @@ func giveUp(legs []leg) {
 
 // findKey gives the message its key, as it would have on another node: an entity's, or else the sender's, or else the type's.
 func (s *sending) findKey(local []*Actor, msg any) (err error) {
-	key := ""
-	if len(local) == 1 {
-		key, err = local[0].Mailbox().EntityKey(msg)
+	s.key = s.givenKey()
+	if len(local) == 1 && local[0].kind == Entities {
+		key, err := local[0].entityKey(s.route.Wire(), msg)
+		s.key = key
+		return err
 	}
-	if settings := s.route.Settings(); key == "" && s.key() == "" && err == nil && settings != nil && settings.Key != nil {
-		err = guard.Call(func() error { key = settings.Key(msg); return nil })
+	if settings := s.route.Settings(); s.key == "" && settings != nil && settings.Key != nil {
+		err = guard.Call(func() error { s.key = settings.Key(msg); return nil })
 	}
 	if err != nil {
 		return fmt.Errorf("mailroom: the key function of %v failed: %w", s.route.Go, err)
 	}
-	if key != "" && key != s.key() {
-		s.Meta = s.Meta.Copy()
-		s.Meta.Key = key
-	}
 	return nil
 }
 
-func (s *sending) key() string {
+func (s *sending) givenKey() string {
 	if s.Meta == nil {
 		return ""
 	}
 	return s.Meta.Key
 }
 
-func (s *sending) findPlaces(kind transport.Kind, all []*Actor, legs []leg) (local []*Actor, _ []leg, _ error) {
-	w, given := s.route.Wire(), &s.address
-	for _, a := range all {
-		if (s.via == nil && !given.isResent || !a.isRouted(w)) && (given.only == "" || given.only == a.Name()) && (given.node == "" || given.node == s.sys.Name()) {
-			local = append(local, a)
-		}
-	}
-	to := transport.Address{Kind: kind, Type: w.Name, Key: s.key(), Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.Due != 0}
+// addressFor returns where the message is going. local, which may be nil, takes its type in this process.
+func (s *sending) addressFor(kind transport.Kind, local *Actor) transport.Address {
+	given := &s.address
+	to := transport.Address{Kind: kind, Type: s.route.Wire().Name, Key: s.key, Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.Due != 0}
 	if given.endpoint != 0 {
 		to.Kind = given.endpoint
 	}
+	if local != nil && local.kind == Entities {
+		to.Entities, to.Elsewhere = local.Name(), given.isStray
+	}
+	return to
+}
+
+// findPlaces also reports whether a queue keeps the body that it is given.
+func (s *sending) findPlaces(kind transport.Kind, all []*Actor, legs []leg) (local []*Actor, _ []leg, isKept bool, _ error) {
+	w, given := s.route.Wire(), &s.address
+	var last *Actor
+	for _, last = range all {
+		isLeftToTransport := last.isRouted(w) && (s.via != nil || given.isResent)
+		if !isLeftToTransport && (given.only == "" || given.only == last.Name()) && (given.node == "" || given.node == s.sys.Name()) {
+			local = append(local, last)
+		}
+	}
+	to := s.addressFor(kind, last)
 	if s.via != nil && (local == nil || kind != transport.Handler) {
 		destinations, err := s.via.Route(to)
-		for _, d := range destinations {
+		for i := range destinations {
+			d := &destinations[i]
 			switch here, _ := d.Here.(*Actor); {
 			case here == nil:
-				legs = append(legs, leg{remote: &remoteLeg{queue: d.Queue}})
+				legs, isKept = append(legs, leg{queue: d.Queue}), isKept || !d.CopiesBody
 			case !slices.Contains(local, here):
-				legs = append(legs, leg{to: here, done: d.Done})
-			case d.Done != nil: // it was exposed just now, and gets the message already
-				d.Done()
+				legs = append(legs, leg{to: here, stay: newStay(d.Stay)})
+			case d.Stay != nil: // it was exposed just now, and gets the message already
+				d.Stay.End()
 			}
 		}
 		if err == nil && len(destinations) > 0 {
 			err = w.ClaimName() // or they were found by a name that means another type
 		}
 		if err != nil {
-			return nil, legs, err
+			return nil, legs, false, err
 		}
 	}
 	if !s.hasCopies() || given.node != "" || given.only != "" {
-		return local, legs, nil
+		return local, legs, isKept, nil
 	}
-	for i, copied := range w.Copies {
+	for i, wire := range w.Copies {
 		destinations, err := w.Settings.AlsoTo[i].Route(to)
 		if err != nil {
-			return nil, legs, err
+			return nil, legs, false, err
 		}
 		for _, d := range destinations {
-			legs = append(legs, leg{remote: &remoteLeg{queue: d.Queue, copy: copied}})
+			legs = append(legs, leg{queue: d.Queue, copy: &copied{wire: wire}})
 		}
 	}
-	return local, legs, nil
-}
-
-// encode gives each leg that leaves the process its message.
-func (s *sending) encode(ctx context.Context, msg any, legs []leg) (err error) {
-	if !slices.ContainsFunc(legs, func(l leg) bool { return l.remote != nil }) {
-		return nil
-	}
-	m, received := s.envelope(ctx, msg), registry.ReceivedOf(s.Meta)
-	room := s.sys.types.MaxSize - len(m.GivenID) - len(m.Source) - len(m.Key) - len(m.Sender)
-	for name, value := range m.Headers {
-		room -= len(name) + len(value)
-	}
-	for i := 0; i < len(legs) && err == nil; i++ {
-		switch r := legs[i].remote; {
-		case r == nil:
-		case r.copy != nil:
-			r.message = m
-			r.message.Want = transport.Nothing
-			r.message.Payload, err = r.copy.Encode(msg, received, room)
-		case m.Type == "":
-			m.Payload, err = s.route.Wire().Encode(msg, received, room)
-			fallthrough
-		default:
-			r.message = m
-		}
-	}
-	return err
-}
-
-// envelope returns the message as a transport takes it, but for its payload.
-func (s *sending) envelope(ctx context.Context, msg any) transport.Message {
-	m := transport.Message{
-		Origin: s.sys.id, Serial: s.sys.serial.Add(1), Priority: s.Priority, Want: s.want, Value: msg, Repeat: s.address.isRepeat, At: s.address.at,
-	}
-	if meta := s.Meta; meta != nil {
-		m.GivenID, m.Source, m.Key, m.Sender, m.Headers = meta.FullID(), meta.Source, meta.Key, meta.Sender, s.sys.propagator.Inject(meta)
-	}
-	if s.Due != 0 {
-		m.Due = s.sys.env.Clock.Calendar(s.Due)
-	}
-	if s.want == transport.Reply {
-		if m.Deadline, _ = ctx.Deadline(); m.Deadline.IsZero() {
-			m.TimeLimit = s.timeLimit()
-		}
-	}
-	return m
+	return local, legs, isKept, nil
 }

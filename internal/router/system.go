@@ -57,6 +57,7 @@ type System struct {
 	starting sync.Mutex    // one broker at a time
 	lookups  sync.Map      // lookupKey to *Actor
 	serial   atomic.Uint64 // of the messages that have left
+	buffers  sync.Pool     // of *[]byte, to encode into
 	unrouted atomic.Int64
 }
 

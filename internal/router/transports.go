@@ -114,13 +114,19 @@ func (s *System) Connect(ctx context.Context, t transport.Transport) error {
 	}
 	err := s.exposeAll(ctx, nil)
 	if err != nil {
-		s.Disconnect(t)
+		s.Disconnect(t, nil)
 	}
 	return err
 }
 
 // Disconnect undoes Connect. The transport must have stopped delivering.
-func (s *System) Disconnect(t transport.Transport) {
+// If there is a cause, the Entities whose keys it gave out are stopped for that, since other nodes run them.
+func (s *System) Disconnect(t transport.Transport, cause error) {
+	for _, a := range s.Actors() {
+		if cause != nil && a.isShared() && a.endpoints().listeners[t] != nil {
+			a.process.Halt(cause)
+		}
+	}
 	if m := s.cluster.Load(); m != nil && m.Transport == t {
 		s.cluster.CompareAndSwap(m, nil)
 	}

@@ -1,8 +1,6 @@
-// The protocol between the nodes of a cluster. Each side of a TLS connection
-// sends one Hello and then Frames, each after its length as a varint. After a
-// Frame come the bodies of its runs, one after another, so that they need no copying.
-//
-// "Spans" are pairs: a number, and how many more follow it in steps of one.
+// The protocol between the nodes of a cluster. Each side of a TLS connection sends
+// one Hello, after its length as a varint, and then frames. Package
+// cluster/internal/session describes those, which carry messages and these Controls.
 //
 // Nodes of different builds meet, so add fields and never reuse a number. Text
 // that comes from users is bytes, since it need not be UTF-8.
@@ -131,53 +129,53 @@ func (Hello_Refusal) EnumDescriptor() ([]byte, []int) {
 	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{0, 1}
 }
 
-type Result_Kind int32
+type Standing_Status int32
 
 const (
-	Result_SETTLED  Result_Kind = 0
-	Result_RELEASED Result_Kind = 1 // not handled; send it elsewhere
-	Result_REKEYED  Result_Kind = 2 // not handled; route it by key
+	Standing_IN      Standing_Status = 0
+	Standing_REMOVED Standing_Status = 1 // most members have seen its lease run out
+	Standing_GONE    Standing_Status = 2 // its process has ended
 )
 
-// Enum value maps for Result_Kind.
+// Enum value maps for Standing_Status.
 var (
-	Result_Kind_name = map[int32]string{
-		0: "SETTLED",
-		1: "RELEASED",
-		2: "REKEYED",
+	Standing_Status_name = map[int32]string{
+		0: "IN",
+		1: "REMOVED",
+		2: "GONE",
 	}
-	Result_Kind_value = map[string]int32{
-		"SETTLED":  0,
-		"RELEASED": 1,
-		"REKEYED":  2,
+	Standing_Status_value = map[string]int32{
+		"IN":      0,
+		"REMOVED": 1,
+		"GONE":    2,
 	}
 )
 
-func (x Result_Kind) Enum() *Result_Kind {
-	p := new(Result_Kind)
+func (x Standing_Status) Enum() *Standing_Status {
+	p := new(Standing_Status)
 	*p = x
 	return p
 }
 
-func (x Result_Kind) String() string {
+func (x Standing_Status) String() string {
 	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
 }
 
-func (Result_Kind) Descriptor() protoreflect.EnumDescriptor {
+func (Standing_Status) Descriptor() protoreflect.EnumDescriptor {
 	return file_mailroom_v1_cluster_proto_enumTypes[2].Descriptor()
 }
 
-func (Result_Kind) Type() protoreflect.EnumType {
+func (Standing_Status) Type() protoreflect.EnumType {
 	return &file_mailroom_v1_cluster_proto_enumTypes[2]
 }
 
-func (x Result_Kind) Number() protoreflect.EnumNumber {
+func (x Standing_Status) Number() protoreflect.EnumNumber {
 	return protoreflect.EnumNumber(x)
 }
 
-// Deprecated: Use Result_Kind.Descriptor instead.
-func (Result_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{3, 0}
+// Deprecated: Use Standing_Status.Descriptor instead.
+func (Standing_Status) EnumDescriptor() ([]byte, []int) {
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{5, 0}
 }
 
 type Hello struct {
@@ -191,7 +189,7 @@ type Hello struct {
 	To            string                 `protobuf:"bytes,7,opt,name=to,proto3" json:"to,omitempty"`
 	Session       uint64                 `protobuf:"varint,8,opt,name=session,proto3" json:"session,omitempty"` // rises with each new one from the dialler
 	Resume        bool                   `protobuf:"varint,9,opt,name=resume,proto3" json:"resume,omitempty"`
-	Received      uint64                 `protobuf:"varint,10,opt,name=received,proto3" json:"received,omitempty"` // counted frames of this session, so far
+	Received      uint64                 `protobuf:"varint,10,opt,name=received,proto3" json:"received,omitempty"` // frames of this session, so far
 	Refusal       Hello_Refusal          `protobuf:"varint,11,opt,name=refusal,proto3,enum=mailroom.v1.Hello_Refusal" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -304,38 +302,31 @@ func (x *Hello) GetRefusal() Hello_Refusal {
 	return Hello_NONE
 }
 
-type Frame struct {
-	state    protoimpl.MessageState `protogen:"open.v1"`
-	Counted  bool                   `protobuf:"varint,1,opt,name=counted,proto3" json:"counted,omitempty"` // it is kept until acknowledged, and sent again after a break
-	Received uint64                 `protobuf:"varint,2,opt,name=received,proto3" json:"received,omitempty"`
-	Ping     bool                   `protobuf:"varint,3,opt,name=ping,proto3" json:"ping,omitempty"` // acknowledge now
-	// From the dialler, to be applied in this order:
-	Runs    []*Run   `protobuf:"bytes,4,rep,name=runs,proto3" json:"runs,omitempty"`
-	Cancels []uint64 `protobuf:"varint,5,rep,packed,name=cancels,proto3" json:"cancels,omitempty"` // tags whose senders have given up
-	Table   *Table   `protobuf:"bytes,6,opt,name=table,proto3" json:"table,omitempty"`
-	Seen    uint64   `protobuf:"varint,7,opt,name=seen,proto3" json:"seen,omitempty"` // the version of the other's table; no later message goes by an older one
-	// From the acceptor:
-	Handled       []uint64          `protobuf:"varint,8,rep,packed,name=handled,proto3" json:"handled,omitempty"` // spans of the tags that need no Result
-	Results       []*Result         `protobuf:"bytes,9,rep,name=results,proto3" json:"results,omitempty"`
-	Loads         map[uint64]uint32 `protobuf:"bytes,10,rep,name=loads,proto3" json:"loads,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"` // by endpoint: what other senders have pending there
+// Control is what a session carries beside messages and their results. One field is set.
+type Control struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Table         *Table                 `protobuf:"bytes,1,opt,name=table,proto3" json:"table,omitempty"`
+	Seen          uint64                 `protobuf:"varint,2,opt,name=seen,proto3" json:"seen,omitempty"` // the version of the other's table; no later message goes by an older one
+	Ping          *Ping                  `protobuf:"bytes,3,opt,name=ping,proto3" json:"ping,omitempty"`
+	Pong          *Pong                  `protobuf:"bytes,4,opt,name=pong,proto3" json:"pong,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Frame) Reset() {
-	*x = Frame{}
+func (x *Control) Reset() {
+	*x = Control{}
 	mi := &file_mailroom_v1_cluster_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Frame) String() string {
+func (x *Control) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Frame) ProtoMessage() {}
+func (*Control) ProtoMessage() {}
 
-func (x *Frame) ProtoReflect() protoreflect.Message {
+func (x *Control) ProtoReflect() protoreflect.Message {
 	mi := &file_mailroom_v1_cluster_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -347,107 +338,65 @@ func (x *Frame) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Frame.ProtoReflect.Descriptor instead.
-func (*Frame) Descriptor() ([]byte, []int) {
+// Deprecated: Use Control.ProtoReflect.Descriptor instead.
+func (*Control) Descriptor() ([]byte, []int) {
 	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{1}
 }
 
-func (x *Frame) GetCounted() bool {
-	if x != nil {
-		return x.Counted
-	}
-	return false
-}
-
-func (x *Frame) GetReceived() uint64 {
-	if x != nil {
-		return x.Received
-	}
-	return 0
-}
-
-func (x *Frame) GetPing() bool {
-	if x != nil {
-		return x.Ping
-	}
-	return false
-}
-
-func (x *Frame) GetRuns() []*Run {
-	if x != nil {
-		return x.Runs
-	}
-	return nil
-}
-
-func (x *Frame) GetCancels() []uint64 {
-	if x != nil {
-		return x.Cancels
-	}
-	return nil
-}
-
-func (x *Frame) GetTable() *Table {
+func (x *Control) GetTable() *Table {
 	if x != nil {
 		return x.Table
 	}
 	return nil
 }
 
-func (x *Frame) GetSeen() uint64 {
+func (x *Control) GetSeen() uint64 {
 	if x != nil {
 		return x.Seen
 	}
 	return 0
 }
 
-func (x *Frame) GetHandled() []uint64 {
+func (x *Control) GetPing() *Ping {
 	if x != nil {
-		return x.Handled
+		return x.Ping
 	}
 	return nil
 }
 
-func (x *Frame) GetResults() []*Result {
+func (x *Control) GetPong() *Pong {
 	if x != nil {
-		return x.Results
+		return x.Pong
 	}
 	return nil
 }
 
-func (x *Frame) GetLoads() map[uint64]uint32 {
-	if x != nil {
-		return x.Loads
-	}
-	return nil
-}
-
-// Run is consecutive messages that differ only in their bodies.
-type Run struct {
+// Ping asks for the sender's lease to be renewed.
+type Ping struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
-	Endpoint      uint64                 `protobuf:"varint,1,opt,name=endpoint,proto3" json:"endpoint,omitempty"`
-	Envelope      *Envelope              `protobuf:"bytes,2,opt,name=envelope,proto3" json:"envelope,omitempty"`
-	Tags          []uint64               `protobuf:"varint,3,rep,packed,name=tags,proto3" json:"tags,omitempty"`       // spans; tags name the messages until they are settled
-	Serials       []uint64               `protobuf:"varint,4,rep,packed,name=serials,proto3" json:"serials,omitempty"` // spans
-	Sizes         []uint32               `protobuf:"varint,5,rep,packed,name=sizes,proto3" json:"sizes,omitempty"`     // of the bodies
+	Round         *Round                 `protobuf:"bytes,1,opt,name=round,proto3" json:"round,omitempty"`
+	Digest        uint64                 `protobuf:"fixed64,2,opt,name=digest,proto3" json:"digest,omitempty"` // of the members that the sender counts
+	Clock         uint64                 `protobuf:"varint,3,opt,name=clock,proto3" json:"clock,omitempty"`    // the highest epoch that the sender could have used
+	Changes       []*Standing            `protobuf:"bytes,4,rep,name=changes,proto3" json:"changes,omitempty"` // since the last Ping of this session
+	HasLease      bool                   `protobuf:"varint,5,opt,name=has_lease,json=hasLease,proto3" json:"has_lease,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Run) Reset() {
-	*x = Run{}
+func (x *Ping) Reset() {
+	*x = Ping{}
 	mi := &file_mailroom_v1_cluster_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Run) String() string {
+func (x *Ping) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Run) ProtoMessage() {}
+func (*Ping) ProtoMessage() {}
 
-func (x *Run) ProtoReflect() protoreflect.Message {
+func (x *Ping) ProtoReflect() protoreflect.Message {
 	mi := &file_mailroom_v1_cluster_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -459,151 +408,302 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Run.ProtoReflect.Descriptor instead.
-func (*Run) Descriptor() ([]byte, []int) {
+// Deprecated: Use Ping.ProtoReflect.Descriptor instead.
+func (*Ping) Descriptor() ([]byte, []int) {
 	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{2}
 }
 
-func (x *Run) GetEndpoint() uint64 {
+func (x *Ping) GetRound() *Round {
 	if x != nil {
-		return x.Endpoint
+		return x.Round
+	}
+	return nil
+}
+
+func (x *Ping) GetDigest() uint64 {
+	if x != nil {
+		return x.Digest
 	}
 	return 0
 }
 
-func (x *Run) GetEnvelope() *Envelope {
+func (x *Ping) GetClock() uint64 {
 	if x != nil {
-		return x.Envelope
-	}
-	return nil
-}
-
-func (x *Run) GetTags() []uint64 {
-	if x != nil {
-		return x.Tags
-	}
-	return nil
-}
-
-func (x *Run) GetSerials() []uint64 {
-	if x != nil {
-		return x.Serials
-	}
-	return nil
-}
-
-func (x *Run) GetSizes() []uint32 {
-	if x != nil {
-		return x.Sizes
-	}
-	return nil
-}
-
-type Result struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tag           uint64                 `protobuf:"varint,1,opt,name=tag,proto3" json:"tag,omitempty"`
-	Kind          Result_Kind            `protobuf:"varint,2,opt,name=kind,proto3,enum=mailroom.v1.Result_Kind" json:"kind,omitempty"`
-	Key           []byte                 `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
-	DeadLettered  bool                   `protobuf:"varint,4,opt,name=dead_lettered,json=deadLettered,proto3" json:"dead_lettered,omitempty"`
-	Error         *Error                 `protobuf:"bytes,5,opt,name=error,proto3" json:"error,omitempty"`
-	Reply         *Reply                 `protobuf:"bytes,6,opt,name=reply,proto3" json:"reply,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Result) Reset() {
-	*x = Result{}
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[3]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Result) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Result) ProtoMessage() {}
-
-func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[3]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Result.ProtoReflect.Descriptor instead.
-func (*Result) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{3}
-}
-
-func (x *Result) GetTag() uint64 {
-	if x != nil {
-		return x.Tag
+		return x.Clock
 	}
 	return 0
 }
 
-func (x *Result) GetKind() Result_Kind {
+func (x *Ping) GetChanges() []*Standing {
 	if x != nil {
-		return x.Kind
-	}
-	return Result_SETTLED
-}
-
-func (x *Result) GetKey() []byte {
-	if x != nil {
-		return x.Key
+		return x.Changes
 	}
 	return nil
 }
 
-func (x *Result) GetDeadLettered() bool {
+func (x *Ping) GetHasLease() bool {
 	if x != nil {
-		return x.DeadLettered
+		return x.HasLease
 	}
 	return false
 }
 
-func (x *Result) GetError() *Error {
+// Round says which Ping a Pong answers.
+type Round struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sent          int64                  `protobuf:"varint,1,opt,name=sent,proto3" json:"sent,omitempty"` // nanoseconds on the sender's own clock
+	Term          uint64                 `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
+	List          uint64                 `protobuf:"varint,3,opt,name=list,proto3" json:"list,omitempty"` // counts the changes of its members
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Round) Reset() {
+	*x = Round{}
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Round) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Round) ProtoMessage() {}
+
+func (x *Round) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[3]
 	if x != nil {
-		return x.Error
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Round.ProtoReflect.Descriptor instead.
+func (*Round) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Round) GetSent() int64 {
+	if x != nil {
+		return x.Sent
+	}
+	return 0
+}
+
+func (x *Round) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
+}
+
+func (x *Round) GetList() uint64 {
+	if x != nil {
+		return x.List
+	}
+	return 0
+}
+
+type Pong struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Round    *Round                 `protobuf:"bytes,1,opt,name=round,proto3" json:"round,omitempty"`
+	Digest   uint64                 `protobuf:"fixed64,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	Clock    uint64                 `protobuf:"varint,3,opt,name=clock,proto3" json:"clock,omitempty"`
+	Granted  bool                   `protobuf:"varint,4,opt,name=granted,proto3" json:"granted,omitempty"`
+	HasLease bool                   `protobuf:"varint,5,opt,name=has_lease,json=hasLease,proto3" json:"has_lease,omitempty"`
+	// Votes: the members to which no grant of the sender's has been valid for so many nanoseconds.
+	Lapsed        map[string]int64 `protobuf:"bytes,6,rep,name=lapsed,proto3" json:"lapsed,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Votes         bool             `protobuf:"varint,7,opt,name=votes,proto3" json:"votes,omitempty"` // the sender of the Ping is in every list of members that may be in force here
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pong) Reset() {
+	*x = Pong{}
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pong) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pong) ProtoMessage() {}
+
+func (x *Pong) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pong.ProtoReflect.Descriptor instead.
+func (*Pong) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Pong) GetRound() *Round {
+	if x != nil {
+		return x.Round
 	}
 	return nil
 }
 
-func (x *Result) GetReply() *Reply {
+func (x *Pong) GetDigest() uint64 {
 	if x != nil {
-		return x.Reply
+		return x.Digest
+	}
+	return 0
+}
+
+func (x *Pong) GetClock() uint64 {
+	if x != nil {
+		return x.Clock
+	}
+	return 0
+}
+
+func (x *Pong) GetGranted() bool {
+	if x != nil {
+		return x.Granted
+	}
+	return false
+}
+
+func (x *Pong) GetHasLease() bool {
+	if x != nil {
+		return x.HasLease
+	}
+	return false
+}
+
+func (x *Pong) GetLapsed() map[string]int64 {
+	if x != nil {
+		return x.Lapsed
 	}
 	return nil
+}
+
+func (x *Pong) GetVotes() bool {
+	if x != nil {
+		return x.Votes
+	}
+	return false
+}
+
+// Standing is what is known of one start of a node. A higher term wins, and then a higher status.
+type Standing struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Addr          string                 `protobuf:"bytes,2,opt,name=addr,proto3" json:"addr,omitempty"`
+	Name          string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	Term          uint64                 `protobuf:"varint,4,opt,name=term,proto3" json:"term,omitempty"` // rises each time that it loses its lease
+	Status        Standing_Status        `protobuf:"varint,5,opt,name=status,proto3,enum=mailroom.v1.Standing_Status" json:"status,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Standing) Reset() {
+	*x = Standing{}
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Standing) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Standing) ProtoMessage() {}
+
+func (x *Standing) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Standing.ProtoReflect.Descriptor instead.
+func (*Standing) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Standing) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Standing) GetAddr() string {
+	if x != nil {
+		return x.Addr
+	}
+	return ""
+}
+
+func (x *Standing) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Standing) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
+}
+
+func (x *Standing) GetStatus() Standing_Status {
+	if x != nil {
+		return x.Status
+	}
+	return Standing_IN
 }
 
 // Table is a change to what a node is, and what it listens for. The first of a
 // session is complete.
 type Table struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Version       uint64                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	Complete      bool                   `protobuf:"varint,2,opt,name=complete,proto3" json:"complete,omitempty"`
-	Name          string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
-	Labels        map[string]string      `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Leaving       bool                   `protobuf:"varint,5,opt,name=leaving,proto3" json:"leaving,omitempty"`
-	Listening     []*Endpoint            `protobuf:"bytes,6,rep,name=listening,proto3" json:"listening,omitempty"` // new, or changed
-	Unsubscribed  []uint64               `protobuf:"varint,7,rep,packed,name=unsubscribed,proto3" json:"unsubscribed,omitempty"`
-	Withdrawn     []uint64               `protobuf:"varint,8,rep,packed,name=withdrawn,proto3" json:"withdrawn,omitempty"` // gone, but expected back
-	Absent        []*Absence             `protobuf:"bytes,9,rep,name=absent,proto3" json:"absent,omitempty"`
-	Ended         []*End                 `protobuf:"bytes,10,rep,name=ended,proto3" json:"ended,omitempty"`
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Version      uint64                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Complete     bool                   `protobuf:"varint,2,opt,name=complete,proto3" json:"complete,omitempty"`
+	Name         string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	Labels       map[string]string      `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Leaving      bool                   `protobuf:"varint,5,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	Listening    []*Endpoint            `protobuf:"bytes,6,rep,name=listening,proto3" json:"listening,omitempty"` // new, or changed
+	Unsubscribed []uint64               `protobuf:"varint,7,rep,packed,name=unsubscribed,proto3" json:"unsubscribed,omitempty"`
+	Withdrawn    []uint64               `protobuf:"varint,8,rep,packed,name=withdrawn,proto3" json:"withdrawn,omitempty"` // gone, but expected back
+	Absent       []*Absence             `protobuf:"bytes,9,rep,name=absent,proto3" json:"absent,omitempty"`
+	Ended        []*End                 `protobuf:"bytes,10,rep,name=ended,proto3" json:"ended,omitempty"`
+	Claims       []*Claim               `protobuf:"bytes,11,rep,name=claims,proto3" json:"claims,omitempty"` // new, or changed
+	Clock        uint64                 `protobuf:"varint,12,opt,name=clock,proto3" json:"clock,omitempty"`  // as in a Ping
+	// By the name of an Entities, the shards for which this node has had a command that their owner did not take.
+	Needs         map[string][]byte `protobuf:"bytes,13,rep,name=needs,proto3" json:"needs,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Table) Reset() {
 	*x = Table{}
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[4]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -615,7 +715,7 @@ func (x *Table) String() string {
 func (*Table) ProtoMessage() {}
 
 func (x *Table) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[4]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -628,7 +728,7 @@ func (x *Table) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Table.ProtoReflect.Descriptor instead.
 func (*Table) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{4}
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Table) GetVersion() uint64 {
@@ -701,6 +801,120 @@ func (x *Table) GetEnded() []*End {
 	return nil
 }
 
+func (x *Table) GetClaims() []*Claim {
+	if x != nil {
+		return x.Claims
+	}
+	return nil
+}
+
+func (x *Table) GetClock() uint64 {
+	if x != nil {
+		return x.Clock
+	}
+	return 0
+}
+
+func (x *Table) GetNeeds() map[string][]byte {
+	if x != nil {
+		return x.Needs
+	}
+	return nil
+}
+
+// Claim is the shards of one Entities that a node has or asks for. Each is a bit, or all are empty.
+type Claim struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Version       uint64                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"` // of the table in which it last changed
+	Term          uint64                 `protobuf:"varint,3,opt,name=term,proto3" json:"term,omitempty"`
+	Ready         bool                   `protobuf:"varint,4,opt,name=ready,proto3" json:"ready,omitempty"` // it would take more
+	Wants         []byte                 `protobuf:"bytes,5,opt,name=wants,proto3" json:"wants,omitempty"`  // no other node may take these
+	Holds         []byte                 `protobuf:"bytes,6,opt,name=holds,proto3" json:"holds,omitempty"`  // it runs these
+	Types         uint32                 `protobuf:"varint,7,opt,name=types,proto3" json:"types,omitempty"` // how many it takes
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Claim) Reset() {
+	*x = Claim{}
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Claim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Claim) ProtoMessage() {}
+
+func (x *Claim) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Claim.ProtoReflect.Descriptor instead.
+func (*Claim) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Claim) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Claim) GetVersion() uint64 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Claim) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
+}
+
+func (x *Claim) GetReady() bool {
+	if x != nil {
+		return x.Ready
+	}
+	return false
+}
+
+func (x *Claim) GetWants() []byte {
+	if x != nil {
+		return x.Wants
+	}
+	return nil
+}
+
+func (x *Claim) GetHolds() []byte {
+	if x != nil {
+		return x.Holds
+	}
+	return nil
+}
+
+func (x *Claim) GetTypes() uint32 {
+	if x != nil {
+		return x.Types
+	}
+	return 0
+}
+
 // End says that an exposed actor, which was withdrawn earlier, has stopped.
 type End struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -712,7 +926,7 @@ type End struct {
 
 func (x *End) Reset() {
 	*x = End{}
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[5]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -724,7 +938,7 @@ func (x *End) String() string {
 func (*End) ProtoMessage() {}
 
 func (x *End) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[5]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -737,7 +951,7 @@ func (x *End) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use End.ProtoReflect.Descriptor instead.
 func (*End) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{5}
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *End) GetEndpoint() uint64 {
@@ -767,7 +981,7 @@ type Endpoint struct {
 
 func (x *Endpoint) Reset() {
 	*x = Endpoint{}
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[6]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -779,7 +993,7 @@ func (x *Endpoint) String() string {
 func (*Endpoint) ProtoMessage() {}
 
 func (x *Endpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[6]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -792,7 +1006,7 @@ func (x *Endpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Endpoint.ProtoReflect.Descriptor instead.
 func (*Endpoint) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{6}
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Endpoint) GetId() uint64 {
@@ -836,13 +1050,14 @@ type Absence struct {
 	Type          string                 `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
 	Subscription  string                 `protobuf:"bytes,2,opt,name=subscription,proto3" json:"subscription,omitempty"` // empty for the handler
 	NanosLeft     int64                  `protobuf:"varint,3,opt,name=nanos_left,json=nanosLeft,proto3" json:"nanos_left,omitempty"`
+	Entities      string                 `protobuf:"bytes,4,opt,name=entities,proto3" json:"entities,omitempty"` // the name of the handler, if it has entities
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Absence) Reset() {
 	*x = Absence{}
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[7]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -854,7 +1069,7 @@ func (x *Absence) String() string {
 func (*Absence) ProtoMessage() {}
 
 func (x *Absence) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_cluster_proto_msgTypes[7]
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -867,7 +1082,7 @@ func (x *Absence) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Absence.ProtoReflect.Descriptor instead.
 func (*Absence) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{7}
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Absence) GetType() string {
@@ -889,6 +1104,13 @@ func (x *Absence) GetNanosLeft() int64 {
 		return x.NanosLeft
 	}
 	return 0
+}
+
+func (x *Absence) GetEntities() string {
+	if x != nil {
+		return x.Entities
+	}
+	return ""
 }
 
 var File_mailroom_v1_cluster_proto protoreflect.FileDescriptor
@@ -921,40 +1143,43 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\aVERSION\x10\x02\x12\x0e\n" +
 	"\n" +
 	"WRONG_NODE\x10\x03\x12\x13\n" +
-	"\x0fUNKNOWN_SESSION\x10\x04\"\x87\x03\n" +
-	"\x05Frame\x12\x18\n" +
-	"\acounted\x18\x01 \x01(\bR\acounted\x12\x1a\n" +
-	"\breceived\x18\x02 \x01(\x04R\breceived\x12\x12\n" +
-	"\x04ping\x18\x03 \x01(\bR\x04ping\x12$\n" +
-	"\x04runs\x18\x04 \x03(\v2\x10.mailroom.v1.RunR\x04runs\x12\x18\n" +
-	"\acancels\x18\x05 \x03(\x04R\acancels\x12(\n" +
-	"\x05table\x18\x06 \x01(\v2\x12.mailroom.v1.TableR\x05table\x12\x12\n" +
-	"\x04seen\x18\a \x01(\x04R\x04seen\x12\x18\n" +
-	"\ahandled\x18\b \x03(\x04R\ahandled\x12-\n" +
-	"\aresults\x18\t \x03(\v2\x13.mailroom.v1.ResultR\aresults\x123\n" +
-	"\x05loads\x18\n" +
-	" \x03(\v2\x1d.mailroom.v1.Frame.LoadsEntryR\x05loads\x1a8\n" +
-	"\n" +
-	"LoadsEntry\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\x98\x01\n" +
-	"\x03Run\x12\x1a\n" +
-	"\bendpoint\x18\x01 \x01(\x04R\bendpoint\x121\n" +
-	"\benvelope\x18\x02 \x01(\v2\x15.mailroom.v1.EnvelopeR\benvelope\x12\x12\n" +
-	"\x04tags\x18\x03 \x03(\x04R\x04tags\x12\x18\n" +
-	"\aserials\x18\x04 \x03(\x04R\aserials\x12\x14\n" +
-	"\x05sizes\x18\x05 \x03(\rR\x05sizes\"\x83\x02\n" +
-	"\x06Result\x12\x10\n" +
-	"\x03tag\x18\x01 \x01(\x04R\x03tag\x12,\n" +
-	"\x04kind\x18\x02 \x01(\x0e2\x18.mailroom.v1.Result.KindR\x04kind\x12\x10\n" +
-	"\x03key\x18\x03 \x01(\fR\x03key\x12#\n" +
-	"\rdead_lettered\x18\x04 \x01(\bR\fdeadLettered\x12(\n" +
-	"\x05error\x18\x05 \x01(\v2\x12.mailroom.v1.ErrorR\x05error\x12(\n" +
-	"\x05reply\x18\x06 \x01(\v2\x12.mailroom.v1.ReplyR\x05reply\".\n" +
-	"\x04Kind\x12\v\n" +
-	"\aSETTLED\x10\x00\x12\f\n" +
-	"\bRELEASED\x10\x01\x12\v\n" +
-	"\aREKEYED\x10\x02\"\xab\x03\n" +
+	"\x0fUNKNOWN_SESSION\x10\x04\"\x95\x01\n" +
+	"\aControl\x12(\n" +
+	"\x05table\x18\x01 \x01(\v2\x12.mailroom.v1.TableR\x05table\x12\x12\n" +
+	"\x04seen\x18\x02 \x01(\x04R\x04seen\x12%\n" +
+	"\x04ping\x18\x03 \x01(\v2\x11.mailroom.v1.PingR\x04ping\x12%\n" +
+	"\x04pong\x18\x04 \x01(\v2\x11.mailroom.v1.PongR\x04pong\"\xac\x01\n" +
+	"\x04Ping\x12(\n" +
+	"\x05round\x18\x01 \x01(\v2\x12.mailroom.v1.RoundR\x05round\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\x06R\x06digest\x12\x14\n" +
+	"\x05clock\x18\x03 \x01(\x04R\x05clock\x12/\n" +
+	"\achanges\x18\x04 \x03(\v2\x15.mailroom.v1.StandingR\achanges\x12\x1b\n" +
+	"\thas_lease\x18\x05 \x01(\bR\bhasLease\"C\n" +
+	"\x05Round\x12\x12\n" +
+	"\x04sent\x18\x01 \x01(\x03R\x04sent\x12\x12\n" +
+	"\x04term\x18\x02 \x01(\x04R\x04term\x12\x12\n" +
+	"\x04list\x18\x03 \x01(\x04R\x04list\"\x9d\x02\n" +
+	"\x04Pong\x12(\n" +
+	"\x05round\x18\x01 \x01(\v2\x12.mailroom.v1.RoundR\x05round\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\x06R\x06digest\x12\x14\n" +
+	"\x05clock\x18\x03 \x01(\x04R\x05clock\x12\x18\n" +
+	"\agranted\x18\x04 \x01(\bR\agranted\x12\x1b\n" +
+	"\thas_lease\x18\x05 \x01(\bR\bhasLease\x125\n" +
+	"\x06lapsed\x18\x06 \x03(\v2\x1d.mailroom.v1.Pong.LapsedEntryR\x06lapsed\x12\x14\n" +
+	"\x05votes\x18\a \x01(\bR\x05votes\x1a9\n" +
+	"\vLapsedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\xb5\x01\n" +
+	"\bStanding\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04addr\x18\x02 \x01(\tR\x04addr\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12\x12\n" +
+	"\x04term\x18\x04 \x01(\x04R\x04term\x124\n" +
+	"\x06status\x18\x05 \x01(\x0e2\x1c.mailroom.v1.Standing.StatusR\x06status\"'\n" +
+	"\x06Status\x12\x06\n" +
+	"\x02IN\x10\x00\x12\v\n" +
+	"\aREMOVED\x10\x01\x12\b\n" +
+	"\x04GONE\x10\x02\"\xdc\x04\n" +
 	"\x05Table\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12\x1a\n" +
 	"\bcomplete\x18\x02 \x01(\bR\bcomplete\x12\x12\n" +
@@ -966,10 +1191,25 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\twithdrawn\x18\b \x03(\x04R\twithdrawn\x12,\n" +
 	"\x06absent\x18\t \x03(\v2\x14.mailroom.v1.AbsenceR\x06absent\x12&\n" +
 	"\x05ended\x18\n" +
-	" \x03(\v2\x10.mailroom.v1.EndR\x05ended\x1a9\n" +
+	" \x03(\v2\x10.mailroom.v1.EndR\x05ended\x12*\n" +
+	"\x06claims\x18\v \x03(\v2\x12.mailroom.v1.ClaimR\x06claims\x12\x14\n" +
+	"\x05clock\x18\f \x01(\x04R\x05clock\x123\n" +
+	"\x05needs\x18\r \x03(\v2\x1d.mailroom.v1.Table.NeedsEntryR\x05needs\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"K\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a8\n" +
+	"\n" +
+	"NeedsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\xa1\x01\n" +
+	"\x05Claim\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x12\n" +
+	"\x04term\x18\x03 \x01(\x04R\x04term\x12\x14\n" +
+	"\x05ready\x18\x04 \x01(\bR\x05ready\x12\x14\n" +
+	"\x05wants\x18\x05 \x01(\fR\x05wants\x12\x14\n" +
+	"\x05holds\x18\x06 \x01(\fR\x05holds\x12\x14\n" +
+	"\x05types\x18\a \x01(\rR\x05types\"K\n" +
 	"\x03End\x12\x1a\n" +
 	"\bendpoint\x18\x01 \x01(\x04R\bendpoint\x12(\n" +
 	"\x05error\x18\x02 \x01(\v2\x12.mailroom.v1.ErrorR\x05error\"n\n" +
@@ -978,12 +1218,13 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x03 \x01(\rR\x04kind\x12\x14\n" +
 	"\x05types\x18\x04 \x03(\tR\x05types\x12\x14\n" +
-	"\x05keyed\x18\x05 \x01(\bR\x05keyed\"`\n" +
+	"\x05keyed\x18\x05 \x01(\bR\x05keyed\"|\n" +
 	"\aAbsence\x12\x12\n" +
 	"\x04type\x18\x01 \x01(\tR\x04type\x12\"\n" +
 	"\fsubscription\x18\x02 \x01(\tR\fsubscription\x12\x1d\n" +
 	"\n" +
-	"nanos_left\x18\x03 \x01(\x03R\tnanosLeftB1Z/github.com/mailroom/mailroom/internal/wireb\x06proto3"
+	"nanos_left\x18\x03 \x01(\x03R\tnanosLeft\x12\x1a\n" +
+	"\bentities\x18\x04 \x01(\tR\bentitiesB1Z/github.com/mailroom/mailroom/internal/wireb\x06proto3"
 
 var (
 	file_mailroom_v1_cluster_proto_rawDescOnce sync.Once
@@ -998,46 +1239,50 @@ func file_mailroom_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_mailroom_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_mailroom_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_mailroom_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_mailroom_v1_cluster_proto_goTypes = []any{
-	(Hello_Purpose)(0), // 0: mailroom.v1.Hello.Purpose
-	(Hello_Refusal)(0), // 1: mailroom.v1.Hello.Refusal
-	(Result_Kind)(0),   // 2: mailroom.v1.Result.Kind
-	(*Hello)(nil),      // 3: mailroom.v1.Hello
-	(*Frame)(nil),      // 4: mailroom.v1.Frame
-	(*Run)(nil),        // 5: mailroom.v1.Run
-	(*Result)(nil),     // 6: mailroom.v1.Result
-	(*Table)(nil),      // 7: mailroom.v1.Table
-	(*End)(nil),        // 8: mailroom.v1.End
-	(*Endpoint)(nil),   // 9: mailroom.v1.Endpoint
-	(*Absence)(nil),    // 10: mailroom.v1.Absence
-	nil,                // 11: mailroom.v1.Frame.LoadsEntry
-	nil,                // 12: mailroom.v1.Table.LabelsEntry
-	(*Envelope)(nil),   // 13: mailroom.v1.Envelope
-	(*Error)(nil),      // 14: mailroom.v1.Error
-	(*Reply)(nil),      // 15: mailroom.v1.Reply
+	(Hello_Purpose)(0),   // 0: mailroom.v1.Hello.Purpose
+	(Hello_Refusal)(0),   // 1: mailroom.v1.Hello.Refusal
+	(Standing_Status)(0), // 2: mailroom.v1.Standing.Status
+	(*Hello)(nil),        // 3: mailroom.v1.Hello
+	(*Control)(nil),      // 4: mailroom.v1.Control
+	(*Ping)(nil),         // 5: mailroom.v1.Ping
+	(*Round)(nil),        // 6: mailroom.v1.Round
+	(*Pong)(nil),         // 7: mailroom.v1.Pong
+	(*Standing)(nil),     // 8: mailroom.v1.Standing
+	(*Table)(nil),        // 9: mailroom.v1.Table
+	(*Claim)(nil),        // 10: mailroom.v1.Claim
+	(*End)(nil),          // 11: mailroom.v1.End
+	(*Endpoint)(nil),     // 12: mailroom.v1.Endpoint
+	(*Absence)(nil),      // 13: mailroom.v1.Absence
+	nil,                  // 14: mailroom.v1.Pong.LapsedEntry
+	nil,                  // 15: mailroom.v1.Table.LabelsEntry
+	nil,                  // 16: mailroom.v1.Table.NeedsEntry
+	(*Error)(nil),        // 17: mailroom.v1.Error
 }
 var file_mailroom_v1_cluster_proto_depIdxs = []int32{
 	0,  // 0: mailroom.v1.Hello.purpose:type_name -> mailroom.v1.Hello.Purpose
 	1,  // 1: mailroom.v1.Hello.refusal:type_name -> mailroom.v1.Hello.Refusal
-	5,  // 2: mailroom.v1.Frame.runs:type_name -> mailroom.v1.Run
-	7,  // 3: mailroom.v1.Frame.table:type_name -> mailroom.v1.Table
-	6,  // 4: mailroom.v1.Frame.results:type_name -> mailroom.v1.Result
-	11, // 5: mailroom.v1.Frame.loads:type_name -> mailroom.v1.Frame.LoadsEntry
-	13, // 6: mailroom.v1.Run.envelope:type_name -> mailroom.v1.Envelope
-	2,  // 7: mailroom.v1.Result.kind:type_name -> mailroom.v1.Result.Kind
-	14, // 8: mailroom.v1.Result.error:type_name -> mailroom.v1.Error
-	15, // 9: mailroom.v1.Result.reply:type_name -> mailroom.v1.Reply
-	12, // 10: mailroom.v1.Table.labels:type_name -> mailroom.v1.Table.LabelsEntry
-	9,  // 11: mailroom.v1.Table.listening:type_name -> mailroom.v1.Endpoint
-	10, // 12: mailroom.v1.Table.absent:type_name -> mailroom.v1.Absence
-	8,  // 13: mailroom.v1.Table.ended:type_name -> mailroom.v1.End
-	14, // 14: mailroom.v1.End.error:type_name -> mailroom.v1.Error
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	9,  // 2: mailroom.v1.Control.table:type_name -> mailroom.v1.Table
+	5,  // 3: mailroom.v1.Control.ping:type_name -> mailroom.v1.Ping
+	7,  // 4: mailroom.v1.Control.pong:type_name -> mailroom.v1.Pong
+	6,  // 5: mailroom.v1.Ping.round:type_name -> mailroom.v1.Round
+	8,  // 6: mailroom.v1.Ping.changes:type_name -> mailroom.v1.Standing
+	6,  // 7: mailroom.v1.Pong.round:type_name -> mailroom.v1.Round
+	14, // 8: mailroom.v1.Pong.lapsed:type_name -> mailroom.v1.Pong.LapsedEntry
+	2,  // 9: mailroom.v1.Standing.status:type_name -> mailroom.v1.Standing.Status
+	15, // 10: mailroom.v1.Table.labels:type_name -> mailroom.v1.Table.LabelsEntry
+	12, // 11: mailroom.v1.Table.listening:type_name -> mailroom.v1.Endpoint
+	13, // 12: mailroom.v1.Table.absent:type_name -> mailroom.v1.Absence
+	11, // 13: mailroom.v1.Table.ended:type_name -> mailroom.v1.End
+	10, // 14: mailroom.v1.Table.claims:type_name -> mailroom.v1.Claim
+	16, // 15: mailroom.v1.Table.needs:type_name -> mailroom.v1.Table.NeedsEntry
+	17, // 16: mailroom.v1.End.error:type_name -> mailroom.v1.Error
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_mailroom_v1_cluster_proto_init() }
@@ -1052,7 +1297,7 @@ func file_mailroom_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mailroom_v1_cluster_proto_rawDesc), len(file_mailroom_v1_cluster_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   10,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

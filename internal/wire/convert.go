@@ -12,8 +12,8 @@ func EnvelopeOf(m *transport.Message) *Envelope {
 		Type: m.Type, ContentType: m.ContentType, Id: []byte(m.GivenID), Origin: m.Origin, Key: []byte(m.Key), Sender: []byte(m.Sender),
 		Priority: uint32(min(m.Priority, 1<<16)), Want: Envelope_Want(m.Want), Source: []byte(m.Source),
 	}
-	for key, value := range m.Headers {
-		e.Headers = append(e.Headers, []byte(key), []byte(value))
+	for _, h := range m.Headers {
+		e.Headers = append(e.Headers, []byte(h.Name), []byte(h.Value))
 	}
 	return e
 }
@@ -28,11 +28,8 @@ func (e *Envelope) Message() transport.Message {
 	if want := e.GetWant(); want > 0 && want <= Envelope_ANY_REPLY {
 		m.Want = transport.Want(want)
 	}
-	if headers := e.GetHeaders(); len(headers) > 1 {
-		m.Headers = make(map[string]string, len(headers)/2)
-		for i := 1; i < len(headers); i += 2 {
-			m.Headers[string(headers[i-1])] = string(headers[i])
-		}
+	for headers := e.GetHeaders(); len(headers) > 1; headers = headers[2:] {
+		m.Headers = append(m.Headers, transport.Header{Name: string(headers[0]), Value: string(headers[1])})
 	}
 	return m
 }

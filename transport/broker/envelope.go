@@ -81,7 +81,7 @@ func (b *Broker) pack(e *envelope, id string) (Record, error) {
 		p.note("replay", "1")
 	}
 	if len(e.Headers) > 0 {
-		p.userHeaders(e.Headers)
+		p.userHeaders(e.Headers.Map())
 	}
 	p.setHeader(b.headerNames[attrOwn], p.ownValue(e.kind))
 	r := Record{Headers: p.headers, ContentType: e.ContentType, Body: e.Body}

@@ -221,7 +221,11 @@ func (h *hold) give(ctx context.Context, to *listener, m *transport.Message, rec
 		s.room.addToKey(&h.place, key)
 	}
 	s.mu.Unlock()
-	held, err := to.consumer.Deliver(ctx, m, receipt, !isInbox)
+	wait := transport.Block
+	if isInbox {
+		wait = transport.NoWait
+	}
+	held, err := to.consumer.Deliver(ctx, m, receipt, wait)
 	if err != nil {
 		h.pay(false) // the caller says what becomes of it
 		return err

@@ -131,8 +131,8 @@ func (b *Broker) ReadEvent(m *transport.Message) bool {
 	if !isStructured || e.Unreadable != nil {
 		return false
 	}
-	for name, value := range m.Headers {
-		e.setHeader(name, cmp.Or(e.Headers[name], value))
+	for _, h := range m.Headers {
+		e.setHeader(h.Name, cmp.Or(e.Headers.Get(h.Name), h.Value))
 	}
 	*m = e.Message
 	return true

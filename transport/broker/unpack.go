@@ -71,9 +71,9 @@ func (b *Broker) readForeignHeaders(e *envelope, a *attributes) {
 		for i, value := range a {
 			a[i] = headertext.PercentDecode(value)
 		}
-		for name, value := range e.Headers {
-			if b.profile.cutPrefix(name) != "" {
-				e.Headers[name] = headertext.PercentDecode(value)
+		for i, h := range e.Headers {
+			if b.profile.cutPrefix(h.Name) != "" {
+				e.Headers[i].Value = headertext.PercentDecode(h.Value)
 			}
 		}
 	}
@@ -104,11 +104,9 @@ func (b *Broker) readRest(e *envelope, a *attributes) (isStructured bool) {
 	return isStructured
 }
 
+// setHeader overrides an earlier one of that name.
 func (e *envelope) setHeader(name, value string) {
-	if e.Headers == nil {
-		e.Headers = map[string]string{}
-	}
-	e.Headers[name] = value
+	e.Headers = append(e.Headers, transport.Header{Name: name, Value: value})
 }
 
 func (e *envelope) readOwn(query url.Values) {

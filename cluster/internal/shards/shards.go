@@ -1,0 +1,168 @@
+// Package shards decides which keys of an Entities this node runs. It does no input or output.
+//
+// Keys hash to shards, and each shard goes to the ready node that scores highest for it. A node first
+// says that it wants a shard. It takes it once every member has acknowledged that, and no other wants it.
+// An acknowledgement comes behind all that its sender has wanted, so two nodes never both take one.
+//
+// While builds differ, a shard that has had a command which its node did not take goes to a node that takes the most types.
+//
+// A node that holds a shard gives it up when a better one wants it. It goes on wanting the shard until
+// its entities have stopped, and that is the hand-over.
+package shards
+
+import (
+	"cmp"
+	"slices"
+	"sync/atomic"
+
+	"github.com/mailroom/mailroom/transport"
+)
+
+// Claim is what a node has said of the shards of one Entities.
+type Claim struct {
+	Node    uint64 // the hash of its name, so that a restart gets the same keys
+	Version uint64 // of its table, when it said so
+	Term    uint64
+	Types   int  // how many it takes
+	IsReady bool // it would take more
+	Wants   Bits // no other node may take these
+	Holds   Bits // it runs these
+}
+
+// View is what a node knows as it takes a step.
+type View struct {
+	Others       []*Claim
+	Term         *transport.Term // nil if the node has no lease
+	TermNumber   uint64
+	Types        int    // that it takes; 0 if it would take no more shards
+	Needs        Bits   // shards that have had a command which their node did not take
+	Acknowledged uint64 // the version of its table that every member has
+	NextVersion  uint64 // in which a change will be announced
+	Epoch        func() uint64
+}
+
+// Set is one node's shards of one Entities. Its caller's lock guards it, but for Lease.
+type Set struct {
+	Claim
+	onFree   func()
+	term     *transport.Term
+	held     [Count]atomic.Pointer[tenure]
+	leaving  map[int]*transport.Lease // given up, and their entities have yet to stop
+	wantedAt uint64                   // the version in which it last asked for more
+
+	rivals           []rival // the ready nodes, this one first, from which these two were made:
+	byScore, byTypes Bits
+}
+
+type rival struct {
+	node  uint64
+	types int
+}
+
+type tenure struct {
+	lease *transport.Lease
+	since uint64 // the version of the claim that first held it
+}
+
+// NewSet returns an empty one. onFree, which must not block, is called when it is worth taking another step.
+func NewSet(node uint64, onFree func()) *Set {
+	return &Set{Claim: Claim{Node: node}, onFree: onFree, leaving: map[int]*transport.Lease{}}
+}
+
+// Lease returns that under which a message may run, whose sender went by this version of the claim, or else nil.
+// If the shard has been away since, the sender's earlier messages have been given back, so this one must be too.
+func (s *Set) Lease(key string, version uint64) *transport.Lease {
+	if t := s.held[Of(key)].Load(); t != nil && version >= t.since {
+		return t.lease
+	}
+	return nil
+}
+
+// Step gives up, asks for and takes what it can. It reports whether the claim
+// has changed, and so must be announced, and whether any lease has ended.
+func (s *Set) Step(v View) (hasChanged, hasEnded bool) {
+	before := s.Claim
+	if s.term != v.Term { // the others go by the clock, and wait for no entity
+		s.giveUp(s.Holds)
+		hasEnded = s.Holds != before.Holds || len(s.leaving) > 0
+		clear(s.leaving)
+		s.term, s.Wants = v.Term, Bits{}
+	}
+	s.Term, s.Types, s.IsReady = v.TermNumber, v.Types, v.Types > 0 && v.Term != nil
+
+	var wanted, held Bits // by others
+	for _, other := range v.Others {
+		wanted, held = wanted.Or(other.Wants), held.Or(other.Holds)
+	}
+	preferred := s.findPreferred(v.Others, v.Needs)
+	// Two nodes hold one shard only if they were in clusters that knew nothing of each other.
+	lost := s.Holds.and(held.Or(wanted.without(preferred)))
+	s.giveUp(lost)
+
+	var leaving Bits
+	for shard, lease := range s.leaving {
+		if lease.IsFree() {
+			delete(s.leaving, shard)
+		} else {
+			leaving.Add(shard)
+		}
+	}
+	if preferred.without(s.Wants) != (Bits{}) || lost.and(held) != (Bits{}) {
+		s.wantedAt = v.NextVersion
+	}
+	s.Wants = s.Holds.Or(leaving).Or(preferred)
+	if v.Acknowledged >= s.wantedAt {
+		s.take(preferred.without(s.Holds.Or(leaving).Or(wanted)), v)
+	}
+	if s.Claim != before {
+		s.Version = v.NextVersion
+	}
+	return s.Claim != before, hasEnded || lost != (Bits{})
+}
+
+func (s *Set) giveUp(shards Bits) {
+	for shard := range shards.all {
+		s.Holds.remove(shard)
+		s.leaving[shard] = s.held[shard].Swap(nil).lease
+		s.leaving[shard].GiveUp()
+	}
+}
+
+func (s *Set) take(shards Bits, v View) {
+	if shards == (Bits{}) {
+		return
+	}
+	epoch := v.Epoch()
+	for shard := range shards.all {
+		s.Holds.Add(shard)
+		s.held[shard].Store(&tenure{transport.NewLease(epoch, v.Term, s.onFree), v.NextVersion})
+	}
+}
+
+// findPreferred returns the shards for which this node is the best of those that are ready.
+func (s *Set) findPreferred(others []*Claim, needs Bits) Bits {
+	if !s.IsReady {
+		return Bits{}
+	}
+	rivals := []rival{{s.Node, s.Types}}
+	for _, other := range others {
+		if other.IsReady {
+			rivals = append(rivals, rival{other.Node, other.Types})
+		}
+	}
+	slices.SortFunc(rivals[1:], func(a, b rival) int { return cmp.Compare(a.node, b.node) })
+	if !slices.Equal(rivals, s.rivals) {
+		s.rivals, s.byScore, s.byTypes = rivals, Bits{}, Bits{}
+		for shard := range Count {
+			own := Score(s.Node, uint64(shard))
+			outscores := func(r rival) bool { return Score(r.node, uint64(shard)) > own }
+			if !slices.ContainsFunc(rivals, outscores) {
+				s.byScore.Add(shard)
+			}
+			if !slices.ContainsFunc(rivals, func(r rival) bool { return r.types > s.Types || r.types == s.Types && outscores(r) }) {
+				s.byTypes.Add(shard)
+			}
+		}
+	}
+	return s.byScore.without(needs).Or(s.byTypes.and(needs))
+}

@@ -1,7 +1,0 @@
-//go:build !unix
-
-package cluster
-
-const canPoll = false
-
-func readable(uintptr) bool { return false }

@@ -1,0 +1,129 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/room"
+	"github.com/mailroom/mailroom/transport"
+)
+
+// waiter is a sender that waits for room or for an outcome. It is the transport.Sending.
+type waiter struct {
+	group *group // to which it was sent
+	entry *entry // nil once that has ended
+
+	admitted chan struct{} // nil if it was accepted at once
+	refusal  error
+
+	done       chan struct{} // nil if it wants no outcome
+	result     transport.Result
+	err        error
+	deadline   time.Time
+	timeLimit  time.Duration  // sets the deadline at its acceptance
+	held       transport.Held // if the message is in a mailbox of this node
+	hasGivenUp bool
+}
+
+// await has the entry's sender wait for room.
+func (e *entry) await(lack room.Shortage) *waiter {
+	if e.waiter == nil {
+		e.waiter = &waiter{group: e.group, entry: e}
+	}
+	e.waiter.admitted = make(chan struct{})
+	e.group.block(e, lack)
+	return e.waiter
+}
+
+func (w *waiter) Accepted(ctx context.Context, stall time.Duration) error {
+	if w.admitted == nil {
+		return nil
+	}
+	var check <-chan time.Time
+	if stall > 0 {
+		ticker := time.NewTicker(min(stall, time.Second))
+		defer ticker.Stop()
+		check = ticker.C
+	}
+	g, n := w.group, w.group.node
+	var settled uint64
+	for moved := time.Now(); ; {
+		var why error
+		select {
+		case <-w.admitted:
+			return w.refusal
+		case <-ctx.Done():
+			why = ctx.Err()
+		case <-check:
+		}
+		n.mu.Lock()
+		if g.settled != settled {
+			settled, moved = g.settled, time.Now()
+		} else if why == nil && time.Since(moved) >= stall {
+			why = fmt.Errorf("it has settled nothing for %v; do handlers on several nodes wait for each other?", stall)
+		}
+		if e := w.entry; why != nil && e != nil && e.phase == blocked {
+			g.turnAway(e, fmt.Errorf("%w: the window to %s has no room for the message: %w", actors.ErrMailboxFull, g, why))
+			n.stir(g)
+		}
+		n.unlockAndMove()
+	}
+}
+
+func (w *waiter) Outcome(ctx context.Context) (transport.Result, error) {
+	select {
+	case <-w.done:
+		return w.result, w.err
+	case <-ctx.Done():
+	}
+	n := w.group.node
+	n.mu.Lock()
+	defer n.unlockAndMove()
+	if w.entry == nil {
+		return w.result, w.err
+	}
+	return transport.Result{}, w.giveUp(ctx.Err())
+}
+
+// giveUp ends a request, or a kept message that can be sent again, if that has not left. Any other message goes on.
+func (w *waiter) giveUp(why error) error {
+	e, g, n := w.entry, w.entry.group, w.group.node
+	if e.phase == held {
+		why = errors.Join(why, g.whyHeld(e))
+	}
+	isWithdrawn := (e.isRequest() || e.want == transport.Settlement) && e.phase != placed && e.phase != finished
+	isUnknown := !isWithdrawn || e.mayHaveRun
+	if isWithdrawn {
+		n.unqueue(e)
+		n.fail(e, why)
+	}
+	w.hasGivenUp = true
+	switch {
+	case isWithdrawn || e.phase != placed:
+	case e.instance.listener == nil:
+		e.instance.peer.out.Cancel(e.tag)
+	case w.held != nil:
+		n.enqueue(&n.chores, w.held.Abandon)
+	}
+	if isUnknown {
+		return fmt.Errorf("%w: gave up waiting for %s: %w", actors.ErrOutcomeUnknown, g, why)
+	}
+	return fmt.Errorf("mailroom: gave up waiting for %s before the message left: %w", g, why)
+}
+
+func (n *Node) unqueue(e *entry) {
+	switch e.phase {
+	case held:
+		n.stirKey(e.keyState) // the next may be able to go
+		e.keyState.unhold(e)
+	case blocked:
+		e.group.senders.Remove(e.inLine)
+		n.stir(e.group)
+	case scheduled:
+		n.later.remove(e)
+	case loose, placed, finished:
+	}
+}

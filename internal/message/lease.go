@@ -1,0 +1,113 @@
+package message
+
+import (
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/mailroom/mailroom/internal/sentinel"
+)
+
+// Term is a time for which this process may run entities, measured by its own monotonic clock.
+// Once it has been seen to be over, it stays so. Its methods are safe for concurrent use.
+type Term struct {
+	start  time.Time
+	length atomic.Int64 // 0 once it is over
+}
+
+// NewTerm returns one that lasts until then.
+func NewTerm(until time.Time) *Term {
+	t := &Term{start: time.Now()}
+	t.length.Store(int64(max(until.Sub(t.start), 0)))
+	return t
+}
+
+// Renew moves its end. It reports false if it was over.
+func (t *Term) Renew(until time.Time) bool {
+	length := t.length.Load()
+	return !t.IsOver() && t.length.CompareAndSwap(length, int64(max(until.Sub(t.start), 0)))
+}
+
+// End makes it over now.
+func (t *Term) End() { t.length.Store(0) }
+
+// IsOver reports whether another process may have taken over.
+func (t *Term) IsOver() bool {
+	for {
+		length := t.length.Load()
+		if int64(time.Since(t.start)) < length {
+			return false
+		} else if t.length.CompareAndSwap(length, 0) {
+			return true
+		}
+	}
+}
+
+// Lease is the right to run the entities of some keys, from when this process gets them until
+// it gives them up or its Term is over. Keys that come back do so under a new one.
+type Lease struct {
+	epoch  uint64
+	term   *Term
+	onFree func()
+	state  atomic.Int64 // its entities, and the bit givenUp
+}
+
+const givenUp = 1 << 62
+
+// NewLease returns one that calls onFree, unless that is nil, once it has been given up and its entities have stopped.
+// onFree must not block. The epoch must be above that of any earlier lease on those keys, in any process.
+func NewLease(epoch uint64, term *Term, onFree func()) *Lease {
+	return &Lease{epoch: epoch, term: term, onFree: onFree}
+}
+
+// GiveUp lets no more messages start under the lease. Those that are running go on.
+func (l *Lease) GiveUp() {
+	if l.state.Or(givenUp) == 0 && l.onFree != nil {
+		l.onFree()
+	}
+}
+
+// IsFree reports whether it has been given up, and its entities have stopped.
+func (l *Lease) IsFree() bool { return l.state.Load() == givenUp }
+
+// These can be called on a nil Lease, which is that of an entity which no other process could run.
+
+// Epoch returns the number by which a handler can fence its writes.
+func (l *Lease) Epoch() uint64 {
+	if l == nil {
+		return 0
+	}
+	return l.epoch
+}
+
+// IsHeld reports whether a message may start.
+func (l *Lease) IsHeld() bool { return !l.IsGivenUp() && !l.HasLapsed() }
+
+// IsGivenUp reports whether GiveUp has been called.
+func (l *Lease) IsGivenUp() bool { return l != nil && l.state.Load()&givenUp != 0 }
+
+// HasLapsed reports whether another process may be running its keys.
+func (l *Lease) HasLapsed() bool { return l != nil && l.term.IsOver() }
+
+// AddEntity counts an entity, unless the lease has been given up.
+func (l *Lease) AddEntity() bool {
+	for l != nil {
+		state := l.state.Load()
+		if state&givenUp != 0 {
+			return false
+		} else if l.state.CompareAndSwap(state, state+1) {
+			break
+		}
+	}
+	return true
+}
+
+// RemoveEntity undoes AddEntity.
+func (l *Lease) RemoveEntity() {
+	if l != nil && l.state.Add(-1) == givenUp && l.onFree != nil {
+		l.onFree()
+	}
+}
+
+// ErrMoved is the result of a message whose lease ended while it waited. It goes back, to be sent to its key's new owner.
+var ErrMoved = fmt.Errorf("%w: the message's key has moved to another owner", sentinel.ErrOutcomeUnknown)
