@@ -19,7 +19,7 @@ type trail struct {
 // examine checks events, which are in order of time.
 func examine(events []*event) *verdict {
 	v := &verdict{tallies: map[string]*tally{}}
-	var samples []*event
+	var samples, counters []*event
 	var trails []*trail
 	byNote := map[note]*trail{}
 	for _, e := range events {
@@ -28,6 +28,8 @@ func examine(events []*event) *verdict {
 			v.faults = append(v.faults, e)
 		case sampled:
 			samples = append(samples, e)
+		case loaded, saved, fenced:
+			counters = append(counters, e)
 		case broken:
 			v.fail(wrong, "%s: %s", e.By, e.Text)
 		case ran:
@@ -59,6 +61,7 @@ func examine(events []*event) *verdict {
 	if v.length == 0 {
 		v.fail(tooLittle, "the run did not finish")
 	}
+	v.checkCounters(counters)
 	v.checkLevel(samples)
 	return v
 }
@@ -123,7 +126,7 @@ func (v *verdict) checkSend(p path, t *trail, n *tally) {
 		n.poisoned++
 	case t.was(refused), t.was(unsure):
 		n.failed++
-		if t.send.Text != errUndone.Error() && !v.faults.near(t.send.Since, t.send.At, p.harms) {
+		if t.send.Text != errUndone.Error() && !v.faults.near(t.send.Since, t.send.At, p.harms) && !v.faults.excusesTimeout(t) {
 			v.fail(wrong, "%v failed at %s with no fault to explain it: %s", t.note, clock(t.send), t.send.Text)
 		}
 	}
@@ -146,6 +149,13 @@ func (v *verdict) checkLetters(p path, t *trail, n *tally) {
 
 // checkOutcome requires that an accepted message was handled, or is a dead letter.
 func (v *verdict) checkOutcome(p path, t *trail, n *tally) {
+	if t.send.Confirmed {
+		v.counts.confirmed++
+		if len(t.handlings) == 0 || t.handlings[0].At.After(t.send.At) {
+			v.fail(loss, "%v was confirmed at %s, and had not been saved", t.note, clock(t.send))
+		}
+		return
+	}
 	nodes, copies := []string{""}, t.copies(p)
 	if p.style == broadcast {
 		nodes = t.send.Nodes

@@ -38,8 +38,13 @@ func newStory(p path) *story {
 			if n.poisoned() {
 				end.What, end.Text = dead, errPoisoned.Error()
 			}
+			if p.counted && i%burst == 0 {
+				send.Confirmed, send.At = true, second(at+0.2)
+			}
 			s.events = append(s.events, send, end)
 		}
+		owner := 1 + i/50
+		s.events = append(s.events, &event{What: saved, By: nodeName(owner) + ".1", note: note{Key: "k"}, Since: second(at), At: second(at), Epoch: uint64(owner), Value: i + 1})
 	}
 	for _, kind := range faultKinds() {
 		s.fault(kind, "w4.1", 1000)
@@ -79,7 +84,7 @@ func TestPlantedFaultsAreFound(t *testing.T) {
 	const (
 		all      = "."
 		none     = "^$"
-		mayAgain = "cluster-(publish|keyed)|store-keyed|outbox-cluster|broker-(un)?keyed"
+		mayAgain = "cluster-(publish|keyed|counter)|store-keyed|outbox-cluster|broker-(un)?keyed"
 	)
 	for _, c := range []struct {
 		name    string
@@ -91,7 +96,7 @@ func TestPlantedFaultsAreFound(t *testing.T) {
 		{"a loss", func(s *story) { s.drop(s.find(handled, 50)) }, loss, none},
 		{"a lost dead letter", func(s *story) { s.drop(s.find(dead, 46)) }, loss, none},
 		{"a loss as the consumer dies", func(s *story) { s.drop(s.find(handled, 50)); s.fault(kill, "w2.1", 50.5) }, loss, none},
-		{"a loss as the sender dies", func(s *story) { s.drop(s.find(handled, 50)); s.fault(kill, "w1.1", 50.5) }, loss, "local|^cluster-[pktb]"},
+		{"a loss as the sender dies", func(s *story) { s.drop(s.find(handled, 50)); s.fault(kill, "w1.1", 50.5) }, loss, "local|^cluster-[pktbc]"},
 		{"a loss long before the sender dies", func(s *story) { s.drop(s.find(handled, 50)); s.fault(kill, "w1.1", 60) }, loss, none},
 		{"a loss as the sender restarts", func(s *story) { s.drop(s.find(handled, 50)); s.fault(restart, "w1.1", 50.5) }, loss, none},
 		{"a reordering", func(s *story) { s.find(handled, 50).At = second(52); s.fault(kill, "w2.1", 50.5) }, disorder, "publish|request|unkeyed"},
@@ -124,6 +129,36 @@ func TestPlantedFaultsAreFound(t *testing.T) {
 	}
 }
 
+func TestPlantedFaultsOfCountersAreFound(t *testing.T) {
+	save := func(s *story, value int) *event {
+		return s.events[slices.IndexFunc(s.events, func(e *event) bool { return e.What == saved && e.Value == value })]
+	}
+	// stale has the first owner find that the second, which began at 50 s, has raised the fence.
+	stale := func(s *story, checked float64) {
+		s.events = append(s.events, &event{What: fenced, By: "w1.1", note: note{Key: "k"}, Since: second(checked), At: second(checked), Epoch: 1})
+	}
+	for name, c := range map[string]struct {
+		plant func(*story)
+		want  []problemKind
+	}{
+		"an overwritten update":                 {func(s *story) { save(s, 100).Value = 99 }, []problemKind{loss}},
+		"a confirmed loss as the sender dies":   {func(s *story) { s.drop(s.find(handled, 48)); s.fault(kill, "w1.1", 48.5) }, []problemKind{loss}},
+		"a confirmation before the save":        {func(s *story) { s.find(accepted, 48).At = second(48) }, []problemKind{loss}},
+		"an epoch that falls":                   {func(s *story) { save(s, 99).Epoch = 3 }, []problemKind{twoOwners}},
+		"an epoch of two processes":             {func(s *story) { save(s, 70).By = "w3.1" }, []problemKind{twoOwners}},
+		"no epoch":                              {func(s *story) { save(s, 1).Epoch = 0 }, []problemKind{twoOwners}},
+		"a needless refusal":                    {func(s *story) { stale(s, 49.5) }, []problemKind{twoOwners}},
+		"a pause between the check and a write": {func(s *story) { stale(s, 49.5); s.fault(longPause, "w1.1", 49.6) }, nil},
+		"a check that passes after a pause":     {func(s *story) { stale(s, 51); s.fault(longPause, "w1.1", 49.6) }, []problemKind{twoOwners}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newStory(paths()[slices.IndexFunc(paths(), func(p path) bool { return p.counted })])
+			c.plant(s)
+			check.Equal(t, s.problems(), c.want)
+		})
+	}
+}
+
 func TestLeaksAreFound(t *testing.T) {
 	for name, leak := range map[string]func(u *usage, age int){
 		"heap":       func(u *usage, age int) { u.HeapKiB += 25 * age },
@@ -141,7 +176,7 @@ func TestLeaksAreFound(t *testing.T) {
 }
 
 func TestARunThatLacksSomethingProvesNothing(t *testing.T) {
-	for _, lacking := range []what{faulted, sampled, ran} {
+	for _, lacking := range []what{faulted, sampled, ran, saved} {
 		s := newStory(path{})
 		s.events = slices.DeleteFunc(s.events, func(e *event) bool { return e.What == lacking })
 		check.Equal(t, s.problems(), []problemKind{tooLittle})

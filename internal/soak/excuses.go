@@ -68,6 +68,13 @@ func (fs faults) excusesLoss(p path, t *trail, node string) bool {
 	})
 }
 
+// excusesTimeout reports whether a confirmed send may have given up behind a
+// message that failed, which holds its key while its dead letter waits for the store.
+func (fs faults) excusesTimeout(t *trail) bool {
+	return t.send.Confirmed && t.was(unsure) && t.send.At.Sub(t.send.Since) >= sendTime-time.Second &&
+		fs.near(t.send.Since, t.send.At, func(f *event) bool { return f.is(storeStall, storeCut) })
+}
+
 // killOf returns the index of the fault that killed a process, or -1.
 func (fs faults) killOf(process string) int {
 	return slices.IndexFunc(fs, func(f *event) bool { return f.Fault == kill && f.By == process })

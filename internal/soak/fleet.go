@@ -140,6 +140,11 @@ func (f *fleet) inflict(ctx context.Context, st step) (err error) {
 	s := f.slots[st.victim]
 	s.busy.Lock()
 	defer s.busy.Unlock()
+	if st.kind == longPause { // so that it is likely to wake with a write that the fence must refuse
+		s.tell(func(o *order) { o.Linger = true })
+		defer s.tell(func(o *order) { o.Linger = false })
+		sleep(ctx, inFlight*3/4)
+	}
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}

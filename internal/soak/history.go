@@ -25,6 +25,9 @@ const (
 	handled  what = "handled"  // a handler succeeded, or its transaction was committed
 	buried   what = "buried"   // a process heard of a dead letter
 	dead     what = "dead"     // a dead letter was listed
+	loaded   what = "loaded"   // a counter was made
+	saved    what = "saved"    // it wrote its value
+	fenced   what = "fenced"   // the database refused it either, for its epoch
 	sampled  what = "sampled"
 	faulted  what = "faulted"
 	broken   what = "broken" // a process saw for itself that a promise was not kept
@@ -57,6 +60,9 @@ type event struct {
 	ID          string    `json:",omitempty"`
 	Attempt     int       `json:",omitempty"`
 	Redelivered bool      `json:",omitempty"`
+	Confirmed   bool      `json:",omitempty"` // the send waited for the handler
+	Epoch       uint64    `json:",omitempty"`
+	Value       int       `json:",omitempty"` // of a counter
 	Nodes       []string  `json:",omitempty"` // that a message is for
 	Text        string    `json:",omitempty"`
 	Fault       faultKind `json:",omitempty"`

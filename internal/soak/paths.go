@@ -40,6 +40,7 @@ type path struct {
 	carrier       carrier
 	style         style
 	keyed         bool
+	counted       bool // its actor is a counter for each key
 	outbox        bool // it is sent in a transaction
 	transactional bool // it is handled in one
 	wire          func(*worker, path) (sendFunc, error)
@@ -64,6 +65,7 @@ func paths() []path {
 		{name: "outbox-broker-inbox", carrier: byBroker, keyed: true, outbox: true, transactional: true, wire: wire[[9]int]},
 		{name: "broker-keyed", carrier: byBroker, keyed: true, wire: wire[[10]int]},
 		{name: "broker-unkeyed", carrier: byBroker, style: published, wire: wire[[11]int]},
+		{name: "cluster-counter", carrier: byCluster, keyed: true, counted: true, wire: wire[[12]int]},
 	}
 }
 
@@ -86,6 +88,7 @@ func wire[Tag any](w *worker, p path) (sendFunc, error) {
 	route := map[carrier][]actors.TypeOption{inMemory: {actors.InMemory()}, byStore: {actors.Via(w.store)}, byBroker: {actors.Via(w.bus)}}[p.carrier]
 	opts := []actors.Option{actors.WithSupervisor(supervisor.Retry(10, supervisor.Exponential(50*time.Millisecond, 2*time.Second)))}
 	switch {
+	case p.counted:
 	case p.keyed:
 		route, opts = append(route, actors.Key(key)), append(opts, actors.WithMailbox(mailbox.OrderedBy(key), mailbox.Concurrent(4)))
 	case p.style == broadcast:
@@ -101,10 +104,14 @@ func wire[Tag any](w *worker, p path) (sendFunc, error) {
 		handle = durable.Transactional(w.store, func(ctx context.Context, tx *sql.Tx, m message[Tag]) error { return w.handleIn(ctx, tx, note(m)) })
 	}
 	var err error
-	switch p.style {
-	case published, broadcast:
+	switch {
+	case p.counted:
+		_, err = actors.Entities(w.sys, p.name, key, func(ctx context.Context, key string) (*counter[message[Tag]], error) {
+			return loadCounterOf[message[Tag]](ctx, w, key)
+		}, opts...)
+	case p.style == published, p.style == broadcast:
 		_, err = actors.Subscribe(w.sys, p.name, handle, opts...)
-	case requested:
+	case p.style == requested:
 		_, err = actors.Respond(w.sys, p.name, func(ctx context.Context, m message[Tag]) (note, error) { return note(m), handle(ctx, m) }, opts...)
 	default:
 		_, err = actors.Handle(w.sys, p.name, handle, opts...)

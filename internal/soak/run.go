@@ -92,7 +92,7 @@ func (k soak) launch(ctx context.Context, f *fleet, srv *servers) error {
 		database.Host = store.addr()
 		s := &slot{node: nodeName(i), store: store, broker: broker, settings: settings{
 			Dir: k.dir, Bind: addr, Seeds: addrs, Secret: secret, Store: database.String(), Broker: "nats://" + broker.addr(),
-			Seed: k.seed<<32 + uint64(i), Gap: gap, Swallow: k.swallow,
+			Seed: k.seed<<32 + uint64(i), Gap: gap, Swallow: k.swallow, Counters: srv.database.String(),
 		}}
 		f.slots = append(f.slots, s)
 		if err := s.start(ctx); err != nil {

@@ -40,7 +40,7 @@ func (s *servers) start(ctx context.Context, dir string) (err error) {
 	if s.store, err = postgres.Open(ctx, address); err != nil {
 		return err
 	}
-	if _, err := s.store.DB().ExecContext(ctx, "CREATE TABLE history (event TEXT)"); err != nil {
+	if _, err := s.store.DB().ExecContext(ctx, "CREATE TABLE history (event TEXT); "+createCounters); err != nil {
 		return err
 	}
 	s.nats, err = server.NewServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: true, StoreDir: dir, NoSigs: true})

@@ -59,6 +59,8 @@ func (w *worker) sendOne(p path, send sendFunc, n note) {
 		if err = w.post(ctx, send, n); err == nil {
 			return // the database says what was committed
 		}
+	case p.counted && n.N%burst == 0: // the others do not wait, so that they could overtake each other
+		e.Confirmed, err = true, send(ctx, nil, n, actors.Confirm())
 	case p.style == targeted:
 		e.Nodes, err = []string{n.Key}, send(ctx, nil, n, actors.To(n.Key))
 	case p.style == broadcast:

@@ -16,6 +16,7 @@ const (
 	loss      problemKind = "loss"
 	disorder  problemKind = "order"
 	repeat    problemKind = "repeat"
+	twoOwners problemKind = "owners"
 	growth    problemKind = "growth"
 	tooLittle problemKind = "too little"
 	wrong     problemKind = "wrong"
@@ -41,6 +42,7 @@ type verdict struct {
 	length   time.Duration
 	faults   faults
 	tallies  map[string]*tally
+	counts   counts
 	levels   []string
 	problems []problem
 }
@@ -70,6 +72,7 @@ func (v *verdict) print(out io.Writer) {
 		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\n", p.name, n.accepted, n.handled, n.inOrder, n.retried, n.poisoned, n.dead, n.failed, n.excused, n.repeats)
 	}
 	_ = table.Flush()
+	fmt.Fprintf(out, "\ncounters: %d saves by %d owners, %d updates confirmed, %d writes refused by the fence\n", v.counts.saves, v.counts.owners, v.counts.confirmed, v.counts.fenced)
 	fmt.Fprintf(out, "\n%s\n\n", strings.Join(v.levels, "\n"))
 	const most = 30
 	shown := map[problemKind]int{}

@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"database/sql"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -32,6 +33,7 @@ const (
 // settings are what a worker is started with.
 type settings struct {
 	Name, Dir, Bind, Secret, Store, Broker string
+	Counters                               string // the database, with no proxy
 	Seeds                                  []string
 	Seed                                   uint64
 	Gap                                    time.Duration // between a path's bursts
@@ -40,18 +42,20 @@ type settings struct {
 
 // order is a line of a worker's standard input. At the end of that, it shuts down.
 type order struct {
-	Cut   []string // the addresses that it cannot reach
-	Quiet bool     // it is to send no more
+	Cut    []string // the addresses that it cannot reach
+	Linger bool     // its counters are to wait between checking their contexts and writing
+	Quiet  bool     // it is to send no more
 }
 
 type worker struct {
 	settings
-	history *history
-	store   *durable.Store
-	bus     *broker.Broker
-	sys     *actors.System
-	node    *cluster.Node
-	order   atomic.Pointer[order]
+	history  *history
+	store    *durable.Store
+	counters *sql.DB
+	bus      *broker.Broker
+	sys      *actors.System
+	node     *cluster.Node
+	order    atomic.Pointer[order]
 }
 
 // work is the life of a worker process.
@@ -84,7 +88,7 @@ func work(encoded string) (err error) {
 	quiet()
 	tasks.Wait()
 	w.stop(began)
-	return w.store.Close()
+	return errors.Join(w.store.Close(), w.counters.Close())
 }
 
 func (w *worker) obey(orders *json.Decoder) error {
@@ -102,6 +106,10 @@ func (w *worker) start() (sends []sendFunc, err error) {
 	if w.store, err = postgres.Open(ctx, w.Store, durable.Lease(lease)); err != nil {
 		return nil, err
 	}
+	if w.counters, err = sql.Open("pgx", w.Counters); err != nil {
+		return nil, err
+	}
+	w.counters.SetMaxOpenConns(2)
 	if w.bus, err = nats.Open(ctx, nats.Config{URL: w.Broker}, broker.AckDeadline(lease)); err != nil {
 		return nil, err
 	}
