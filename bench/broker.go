@@ -11,7 +11,7 @@ import (
 	natsgo "github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/wrapperspb"
+	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/transport/nats"
@@ -46,7 +46,7 @@ func throughStream(client streamClient, senders, n int) func(*meter) {
 		withSystem(func(ctx context.Context, _ *meter, sys *actors.System) { registerPackets(ctx, sys, url) })(m)
 		var done sync.WaitGroup
 		client(url, newCounter(n, &done).count, func(send func(packet)) {
-			p := newPacket()
+			p := newPacket(62) // 64 bytes on the wire
 			m.time(n, func() { spread(senders, n, &done, func(int) { send(p) }) })
 		})
 	}
@@ -54,7 +54,7 @@ func throughStream(client streamClient, senders, n int) func(*meter) {
 
 // startNATS runs a server in this process, with JetStream if it has a folder for that.
 func startNATS(dir string) (url string, stop func()) {
-	s := must(server.NewServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: dir != "", StoreDir: dir, NoSigs: true, NoLog: true}))
+	s := must(server.NewServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: dir != "", StoreDir: dir, NoSigs: true, NoLog: true, MaxPending: 1 << 30}))
 	if s.Start(); !s.ReadyForConnections(10 * time.Second) {
 		panic("NATS did not start")
 	}
@@ -92,7 +92,7 @@ func bareStream(cloudEvents bool) streamClient {
 			Durable: "count", FilterSubject: streamTopic, AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: -1,
 		}))
 		defer must(consumer.Consume(func(m jetstream.Msg) {
-			ok(proto.Unmarshal(m.Data(), new(wrapperspb.BytesValue)))
+			ok(proto.Unmarshal(m.Data(), new(anypb.Any)))
 			got()
 			_ = m.Ack() // the last may find the connection closed
 		}, jetstream.PullMaxMessages(streamPrefetch))).Stop()

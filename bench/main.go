@@ -17,6 +17,7 @@ import (
 	"runtime"
 	"runtime/pprof"
 	"slices"
+	"time"
 )
 
 // table is rows of one kind.
@@ -28,11 +29,12 @@ type table struct {
 
 func tables(seed uint64) []table {
 	return []table{
-		{"shapes", shapeRows(seed), summarizeShapes},
+		{"shapes", shapeRows(seed), summarizeRatios},
 		{"features", featureRows(), summarizeFeatures},
 		{"scale", scaleRows(), nil},
 		{"decorators", chainRows(), nil},
-		{"remote", remoteRows(), nil},
+		{"remote", remoteRows(seed, 0), summarizeRatios},
+		{"distant", remoteRows(seed, time.Millisecond), summarizeRatios},
 		{"store", storeRows(), nil},
 		{"broker", brokerRows(), nil},
 		{"replay", replayRows(), nil},
@@ -50,10 +52,10 @@ type settings struct {
 func main() {
 	var s settings
 	all := regexp.MustCompile("")
-	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, store, broker, replay")
+	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, distant, store, broker, replay")
 	flag.TextVar(&s.rows, "run", all, "run only the rows whose name matches this `regexp`")
 	flag.TextVar(&s.entrants, "only", all, "run only the entrants whose name matches this `regexp`; for profiles")
-	flag.Uint64Var(&s.seed, "seed", 1, "draw the sizes, senders and keys of the shapes from this seed")
+	flag.Uint64Var(&s.seed, "seed", 1, "draw the sizes, senders and keys of the shapes and the remote rows from this seed")
 	flag.IntVar(&s.rounds, "rounds", 9, "how many times each entrant runs")
 	flag.StringVar(&s.profile, "cpuprofile", "", "write a CPU profile to this file")
 	flag.StringVar(&s.chart, "chart", "", "draw the ratios to peers in this SVG file")

@@ -42,16 +42,17 @@ func shapeRows(seed uint64) []row {
 	}
 }
 
-// summarizeShapes prints each ratio beside its floor, their geometric mean, and the worst.
-func summarizeShapes(results []result) {
+// summarizeRatios prints each ratio to the row's fastest peer beside its floor, their geometric mean, and the worst.
+func summarizeRatios(results []result) {
 	var bars []bar
 	for _, r := range results {
-		for _, b := range barsOf(r) {
+		if peers := barsOf(r); len(peers) > 0 {
+			b := slices.MinFunc(peers, byRatio)
 			if len(bars) == 0 {
-				fmt.Println("\nour rate, as a multiple of the peer's")
+				fmt.Println("\nour rate, as a multiple of the faster peer's")
 			}
 			bars = append(bars, b)
-			fmt.Printf("  %-30s %6.2fx   floor %3gx, %s\n", b.work, b.ratio, r.floor, verdict(b.ratio >= r.floor))
+			fmt.Printf("  %-40s %6.2fx   floor %3gx, %s\n", b.work, b.ratio, r.floor, verdict(b.ratio >= r.floor))
 		}
 	}
 	if len(bars) == 0 {
@@ -62,8 +63,8 @@ func summarizeShapes(results []result) {
 		logs += math.Log(b.ratio)
 	}
 	worst := slices.MinFunc(bars, byRatio)
-	fmt.Printf("  %-30s %6.2fx\n", fmt.Sprintf("geometric mean of %d", len(bars)), math.Exp(logs/float64(len(bars))))
-	fmt.Printf("  %-30s %6.2fx   %s\n", "worst row", worst.ratio, worst.work)
+	fmt.Printf("  %-40s %6.2fx\n", fmt.Sprintf("geometric mean of %d", len(bars)), math.Exp(logs/float64(len(bars))))
+	fmt.Printf("  %-40s %6.2fx   %s\n", "worst row", worst.ratio, worst.work)
 }
 
 func tell(s sizes) row {
