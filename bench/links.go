@@ -179,7 +179,7 @@ func (a *remoteActor) Receive(ctx actor.Context) {
 	}
 }
 
-// natsLink has its server beside the receiver. One subscription runs all the keys, one message at a time.
+// natsLink has its server beside the receiver. Each key has a subscription, so that one which is slow holds up no other.
 func natsLink(distance time.Duration, r receiving, use func(link)) {
 	url, stop := startNATS("")
 	defer stop()
@@ -188,29 +188,31 @@ func natsLink(distance time.Duration, r receiving, use func(link)) {
 	from, to := must(nats.Connect(far.reach(strings.TrimPrefix(url, "nats://"), distance))), must(nats.Connect(url))
 	defer from.Close()
 	defer to.Close()
-	handlers := map[string]func(func() extra){}
-	for _, key := range append([]string{""}, r.keys...) {
-		handlers[key] = r.newHandler()
-	}
 	decode := func(data []byte) packet {
 		p := new(anypb.Any)
 		ok(proto.Unmarshal(data, p))
 		return p
 	}
-	var current *nats.Msg
-	read := func() extra { return readExtra(current.Header.Get) }
-	ok(must(to.Subscribe("packets", func(m *nats.Msg) {
-		p := decode(m.Data)
-		current = m
-		if handlers[p.GetTypeUrl()](read); m.Reply != "" {
-			ok(m.Respond(must(proto.Marshal(p))))
-		}
-	})).SetPendingLimits(-1, -1))
-	ok(must(to.Subscribe("orders", func(m *nats.Msg) {
+	subscribe := func(subject string, handle func(m *nats.Msg, count func())) {
+		var current *nats.Msg
+		handler, read := r.newHandler(), func() extra { return readExtra(current.Header.Get) }
+		count := func() { handler(read) }
+		ok(must(to.Subscribe(subject, func(m *nats.Msg) { current = m; handle(m, count) })).SetPendingLimits(-1, -1))
+	}
+	subjects := map[string]string{}
+	for _, key := range append([]string{""}, r.keys...) {
+		subjects[key] = "packets" + key
+		subscribe(subjects[key], func(m *nats.Msg, count func()) {
+			p := decode(m.Data)
+			if count(); m.Reply != "" {
+				ok(m.Respond(must(proto.Marshal(p))))
+			}
+		})
+	}
+	subscribe("orders", func(m *nats.Msg, count func()) {
 		ok(json.Unmarshal(m.Data, new(order)))
-		current = m
-		handlers[""](read)
-	})).SetPendingLimits(-1, -1))
+		count()
+	})
 	ok(to.Flush())
 	publish := func(subject string, data []byte, e extra) {
 		if e.isEmpty() {
@@ -222,10 +224,10 @@ func natsLink(distance time.Duration, r receiving, use func(link)) {
 		ok(from.PublishMsg(m))
 	}
 	use(link{
-		send:      func(p packet, e extra) { publish("packets", must(proto.Marshal(p)), e) },
+		send:      func(p packet, e extra) { publish(subjects[p.GetTypeUrl()], must(proto.Marshal(p)), e) },
 		sendOrder: func(o order, e extra) { publish("orders", must(json.Marshal(o)), e) },
 		ask: func(p packet) packet {
-			return decode(must(from.Request("packets", must(proto.Marshal(p)), requestLimit)).Data)
+			return decode(must(from.Request(subjects[p.GetTypeUrl()], must(proto.Marshal(p)), requestLimit)).Data)
 		},
 	})
 }

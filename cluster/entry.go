@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"math/bits"
-	"sync"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -14,74 +12,71 @@ import (
 	"github.com/mailroom/mailroom/transport"
 )
 
-type phase uint8
-
-const (
-	loose     phase = iota // between two of the others
-	scheduled              // not yet due
-	blocked                // waiting for room in the window
-	held                   // in the window, with nowhere to go yet
-	placed                 // with a session
-	finished
-)
-
-// entry is one message for one group.
-type entry struct {
-	record   []byte
+// message is one for one group. While it is placed, its session has it by value, and its record in a frame.
+type message struct {
 	kind     *session.Kind
 	key      string
-	group    *group
-	keyState *keyState
+	keyState *keyState // once it is in the window
 	instance *instance // where it was last placed
 	waiter   *waiter   // nil unless its sender waits
-	inLine   *room.Sender[*entry]
 	order    uint64
-	tag      uint64 // its name in its session
+	size     int32
 
 	want       transport.Want
-	phase      phase
-	isLater    bool // it was accepted for later, and is not yet in the window
 	isRekeyed  bool
 	mayHaveRun bool
 }
 
-// spareEntries recycles entries with their records, by powers of two from 128 bytes.
-type spareEntries [10]sync.Pool
+// entry is a message that no session has. It is on the stack, and only borrows its record, unless it must wait; see keep.
+type entry struct {
+	message
+	record session.Record
+	group  *group
 
-func (s *spareEntries) class(size int) (pool *sync.Pool, capacity int) {
-	if i := max(bits.Len(uint(size-1))-7, 0); i < len(s) {
-		return &s[i], 128 << i
-	}
-	return nil, size
+	phase   phase
+	isLater bool // it was accepted for later, and is not yet in the window
+	index   int  // in the schedule
+	inLine  *room.Sender[*entry]
 }
 
-// newEntry needs no lock.
-func (n *Node) newEntry(g *group, m *transport.Message) (e *entry) {
-	pool, capacity := n.spareEntries.class(session.RecordSize(m))
-	if pool != nil {
-		e, _ = pool.Get().(*entry)
-	}
-	if e == nil {
-		e = &entry{record: make([]byte, 0, capacity)}
-	}
-	e.record, e.key, e.group, e.want, e.mayHaveRun = session.AppendRecord(e.record, m), m.Key, g, m.Want, m.Redelivered
+type phase uint8
+
+const (
+	passing   phase = iota
+	scheduled       // not yet due
+	blocked         // waiting for room in the window
+	held            // in the window, with nowhere to go yet
+	finished        // but for its dead letter
+)
+
+// read makes e a new message. It needs the lock.
+func (e *entry) read(g *group, m *transport.Message) {
+	e.group, e.kind, e.key, e.want, e.mayHaveRun = g, g.kindOf(m), m.Key, m.Want, m.Redelivered
+	e.record = session.RecordOf(m, &g.node.scratch)
+	e.size = int32(e.record.Size())
 	if m.Want != transport.Nothing {
-		e.waiter = &waiter{group: g, entry: e, done: make(chan struct{}), deadline: m.Deadline, timeLimit: m.TimeLimit}
+		e.waiter = &waiter{group: g, done: make(chan struct{}), deadline: m.Deadline, timeLimit: m.TimeLimit}
 	}
-	return e
 }
 
-func (n *Node) recycle(e *entry) {
+// returned makes e a message that has been placed, and now is not.
+func (e *entry) returned(m *message, record session.Record) {
+	e.message, e.record, e.group = *m, record, m.keyState.group
+	e.instance.unsettled--
+	e.keyState.leave()
+}
+
+// keep returns a copy that can wait.
+func (e *entry) keep(p phase) *entry {
+	kept := new(*e)
+	if kept.phase = p; e.phase == passing {
+		kept.record = e.record.Clone()
+	}
 	if e.waiter != nil {
-		e.waiter.entry = nil
+		e.waiter.entry, e.waiter.placedAt = kept, nil
 	}
-	if pool, capacity := n.spareEntries.class(cap(e.record)); pool != nil && capacity == cap(e.record) {
-		*e = entry{record: e.record[:0]}
-		pool.Put(e)
-	}
+	return kept
 }
-
-func (e *entry) size() int { return len(e.record) }
 
 func (e *entry) isAwaited() bool { return e.want != transport.Nothing && !e.waiter.hasGivenUp }
 
@@ -94,10 +89,9 @@ func (e *entry) mayBeUnknown(err error) error {
 	return err
 }
 
-// message decodes the entry. It needs no lock if nothing can end the entry meanwhile.
-func (e *entry) message() *transport.Message {
+func (e *entry) decode() *transport.Message {
 	m := &transport.Message{Payload: transport.Payload{Type: e.kind.Type, ContentType: e.kind.ContentType}, ReplyType: e.kind.ReplyType, Origin: e.kind.Origin, Key: e.key}
-	session.ReadRecord(e.record, m)
+	e.record.Read(m)
 	return m
 }
 
@@ -109,10 +103,11 @@ func (n *Node) accept(e *entry) {
 }
 
 // apply takes in what the instance of a placed message has answered.
-func (n *Node) apply(e *entry, r session.Result) {
+func (n *Node) apply(m *message, record session.Record, r *session.Result) {
+	e := new(entry)
+	e.returned(m, record)
 	g, ks := e.group, e.keyState
 	wasAsking := ks.claim == 0 && e.key == ""
-	e.unplace()
 	switch {
 	case r.Ending == session.Settled:
 		n.settle(e, r.Result)
@@ -132,10 +127,11 @@ func (n *Node) apply(e *entry, r session.Result) {
 }
 
 // failOver deals with a placed message whose session has ended.
-func (n *Node) failOver(e *entry, hasLeft bool, cause error) {
-	e.unplace()
+func (n *Node) failOver(m *message, record session.Record, hasLeft bool, cause error) {
+	e := new(entry)
+	e.returned(m, record)
 	e.mayHaveRun = e.mayHaveRun || hasLeft
-	if pinned := e.group.pinned; hasLeft && (e.isAwaited() || pinned != nil) || pinned != nil && pinned.gone {
+	if pinned := e.group.pinned; !n.isClosed && (hasLeft && (e.isAwaited() || pinned != nil) || pinned != nil && pinned.gone) {
 		n.fail(e, cause)
 	} else {
 		n.retry(e)
@@ -179,11 +175,11 @@ func (n *Node) fail(e *entry, err error) {
 }
 
 // deadLetter keeps the message's room until its letter is recorded, which bounds how many wait for that.
-func (n *Node) deadLetter(e *entry, cause error) {
-	e.phase = finished
+func (n *Node) deadLetter(failed *entry, cause error) {
+	e := failed.keep(finished)
 	to := e.group.address(e.kind.Type)
 	n.enqueue(&n.chores, func() {
-		n.conn.DeadLetter(to, e.message(), cause)
+		n.conn.DeadLetter(to, e.decode(), cause)
 		n.mu.Lock()
 		defer n.unlockAndMove()
 		n.ledger.Dead++
@@ -217,5 +213,7 @@ func (n *Node) finish(e *entry, result transport.Result, err error) {
 		w.result, w.err = result, err
 		close(w.done)
 	}
-	n.recycle(e)
+	if e.waiter != nil {
+		e.waiter.entry, e.waiter.placedAt = nil, nil
+	}
 }

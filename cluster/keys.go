@@ -86,26 +86,23 @@ func (ks *keyState) place(e *entry) bool {
 	if inst == nil || !ks.goTo(inst, claim) {
 		return false
 	}
-	e.phase, e.instance = placed, inst
+	e.instance = inst
 	inst.unsettled++
 	g.turn++
 	label := session.Label{Endpoint: inst.id, Kind: e.kind, Key: e.key, Claim: ks.claim, Redelivered: e.mayHaveRun, KeyIsFinal: e.isRekeyed}
 	if e.isAwaited() && e.want != transport.Settlement {
 		label.Want, label.Deadline = e.want, e.waiter.deadline
 	}
+	var tag uint64
 	if inst.listener != nil {
-		g.node.deliverHere(e, label)
+		g.node.deliverHere(e.keep(held), label)
 	} else {
-		e.tag = inst.peer.out.Send(e, &label, e.record)
+		tag = inst.peer.out.Send(&e.message, &label, e.record)
+	}
+	if w := e.waiter; w != nil {
+		w.entry, w.placedAt, w.tag = nil, inst, tag
 	}
 	return true
-}
-
-// unplace takes a message back from its session.
-func (e *entry) unplace() {
-	e.phase = loose
-	e.instance.unsettled--
-	e.keyState.leave()
 }
 
 func (ks *keyState) hold(e *entry) {
@@ -116,7 +113,7 @@ func (ks *keyState) hold(e *entry) {
 	} else if e.order < ks.held[len(ks.held)-1].order {
 		ks.isMixed = true
 	}
-	e.phase, ks.held = held, append(ks.held, e)
+	ks.held = append(ks.held, e.keep(held))
 	g.held++
 }
 

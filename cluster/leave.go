@@ -81,21 +81,14 @@ func (n *Node) countStranded() (count int) {
 func (n *Node) abandonAll() {
 	n.isClosed = true
 	err := fmt.Errorf("%w: %w before the message was settled", actors.ErrStopped, errLeft)
-	giveBack := func(e *entry, hasLeft bool) {
-		e.unplace()
-		e.mayHaveRun = e.mayHaveRun || hasLeft
-		n.retry(e)
-	}
 	for _, p := range n.peers {
-		for _, e := range p.out.TakeAll() {
-			giveBack(e, p.out.HasLeft(e.tag))
-		}
+		p.out.takeBack()
 		for id := range p.finders {
 			n.tellFinders(p, id, fmt.Errorf("%w: %w", actors.ErrStopped, errLeft))
 		}
 	}
 	for _, e := range n.local.takeAll() {
-		giveBack(e, true)
+		n.failOver(&e.message, e.record, true, err)
 	}
 	var blocked []*entry
 	for g := range n.routes.waiting {

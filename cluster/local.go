@@ -46,21 +46,21 @@ func (s *stay) Lease() *transport.Lease { return s.lease }
 
 func (s *stay) Move(m transport.Message) (transport.Sending, error) {
 	n := s.node
-	e := n.newEntry(nil, &m)
 	n.mu.Lock()
 	defer n.unlockAndMove()
 	g := s.keyState.group
 	if err := g.refusal(&m); err != nil {
 		return nil, err
 	}
-	e.group, e.kind, e.keyState, e.order, s.keyState.isReturning = g, g.kindOf(&m), s.keyState, s.order, true
+	e := new(entry)
+	e.read(g, &m)
+	e.keyState, e.order, s.keyState.isReturning = s.keyState, s.order, true
 	n.accept(e)
 	g.occupy(e)
 	e.keyState.hold(e)
 	if e.waiter == nil {
 		return nil, nil
 	}
-	e.waiter.group = g
 	return e.waiter, nil
 }
 
@@ -105,7 +105,7 @@ func (n *Node) deliverAll() {
 	for len(l.queue) > 0 {
 		d := l.queue[0]
 		l.queue[0], l.queue = nil, l.queue[1:]
-		g, w, m := d.entry.group, d.entry.waiter, d.entry.message()
+		g, w, m := d.entry.group, d.entry.waiter, d.entry.decode()
 		m.Want, m.Deadline, m.Redelivered, m.KeyIsFinal = d.label.Want, d.label.Deadline, d.label.Redelivered, d.label.KeyIsFinal
 		n.unlockAndMove()
 		held, refusal := session.Deliver(d.listener, m, d)
@@ -130,7 +130,7 @@ func (d *localDelivery) end(result session.Result) {
 	defer n.unlockAndMove()
 	if _, isUnsettled := n.local.unsettled[d]; isUnsettled {
 		delete(n.local.unsettled, d)
-		n.apply(d.entry, result)
+		n.apply(&d.entry.message, d.entry.record, &result)
 	}
 }
 

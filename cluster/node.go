@@ -39,9 +39,8 @@ type Node struct {
 	leaveOnce    once
 	handOverWake chan struct{} // see wakeHandOver
 
-	buffers      session.Buffers
-	spareEntries spareEntries
-	spareKeys    sync.Pool // of *keyState
+	buffers   session.Buffers
+	spareKeys sync.Pool // of *keyState
 
 	// mu guards the rest, and all peers, sessions' sending sides, groups and entries. Neither user code nor
 	// memberlist is called with it held. Code that may have let a message move ends with unlockAndMove.
@@ -68,6 +67,7 @@ type Node struct {
 	stirred     []*group
 	stirredKeys []*keyState
 	order       uint64 // of the last message
+	scratch     []byte // for a message's envelope
 	inWindows   int
 	ledger      actors.Stats
 

@@ -27,7 +27,7 @@ type dueEntry struct {
 	due time.Time
 }
 
-// byDue is a heap. An entry's tag is its index.
+// byDue is a heap.
 type byDue []dueEntry
 
 func compareDue(a, b dueEntry) int {
@@ -39,12 +39,12 @@ func (h byDue) Less(i, j int) bool { return compareDue(h[i], h[j]) < 0 }
 
 func (h byDue) Swap(i, j int) {
 	h[i], h[j] = h[j], h[i]
-	h[i].tag, h[j].tag = uint64(i), uint64(j)
+	h[i].index, h[j].index = i, j
 }
 
 func (h *byDue) Push(x any) {
 	e := x.(dueEntry) //nolint:forcetypeassert // container/heap
-	e.tag, *h = uint64(len(*h)), append(*h, e)
+	e.index, *h = len(*h), append(*h, e)
 }
 
 func (h *byDue) Pop() any {
@@ -62,9 +62,9 @@ func (n *Node) schedule(e *entry, due time.Time) error {
 	}
 	n.accept(e)
 	n.order++
-	e.phase, e.order, e.isLater, e.keyState = scheduled, n.order, true, nil
+	e.order, e.isLater, e.keyState = n.order, true, nil
 	s.count++
-	if heap.Push(&s.entries, dueEntry{e, due}); e.tag == 0 {
+	if heap.Push(&s.entries, dueEntry{e, due}); e.index == 0 {
 		n.wakeAt(due)
 	}
 	return nil
@@ -108,7 +108,7 @@ func (n *Node) regroup(e *entry) {
 	}
 }
 
-func (s *schedule) remove(e *entry) { heap.Remove(&s.entries, int(e.tag)) }
+func (s *schedule) remove(e *entry) { heap.Remove(&s.entries, e.index) }
 
 // dueAfter reports whether everything that is left is due after t.
 func (s *schedule) dueAfter(t time.Time) bool {

@@ -15,7 +15,7 @@ import (
 // sender is this node's session with a peer: its messages and pings go out, and their
 // answers come back. A goroutine keeps it connected. The node's lock guards it.
 type sender struct {
-	*session.Outbound[entry]
+	*session.Outbound[message]
 	node   *Node
 	peer   *peer
 	number uint64
@@ -42,9 +42,13 @@ func (n *Node) openSession(p *peer) {
 // close deals with the messages that have no result.
 func (s *sender) close() {
 	s.cancel()
-	for _, e := range s.Close() {
-		s.node.failOver(e, s.HasLeft(e.tag), errLost(s.peer))
-	}
+	s.Close()
+	s.takeBack()
+}
+
+func (s *sender) takeBack() {
+	lost := errLost(s.peer)
+	s.TakeAll(func(m *message, record session.Record, hasLeft bool) { s.node.failOver(m, record, hasLeft, lost) })
 }
 
 func (s *sender) keepConnected() {
@@ -141,11 +145,11 @@ func (a *answers) Answered(pong *wire.Pong) {
 	a.node.reconcile()
 }
 
-func (a *answers) Ended(e *entry, result session.Result) {
+func (a *answers) Ended(m *message, record session.Record, result *session.Result) {
 	if result.Err != nil {
 		result.Err.Node = a.peer.name
 	}
-	a.node.apply(e, result)
+	a.node.apply(m, record, result)
 }
 
 func (a *answers) Loaded(endpoint uint64, pending int) {

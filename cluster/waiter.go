@@ -14,7 +14,11 @@ import (
 // waiter is a sender that waits for room or for an outcome. It is the transport.Sending.
 type waiter struct {
 	group *group // to which it was sent
-	entry *entry // nil once that has ended
+
+	// One of these is set until its message has ended:
+	entry    *entry
+	placedAt *instance
+	tag      uint64
 
 	admitted chan struct{} // nil if it was accepted at once
 	refusal  error
@@ -82,7 +86,7 @@ func (w *waiter) Outcome(ctx context.Context) (transport.Result, error) {
 	n := w.group.node
 	n.mu.Lock()
 	defer n.unlockAndMove()
-	if w.entry == nil {
+	if w.entry == nil && w.placedAt == nil {
 		return w.result, w.err
 	}
 	return transport.Result{}, w.giveUp(ctx.Err())
@@ -90,25 +94,22 @@ func (w *waiter) Outcome(ctx context.Context) (transport.Result, error) {
 
 // giveUp ends a request, or a kept message that can be sent again, if that has not left. Any other message goes on.
 func (w *waiter) giveUp(why error) error {
-	e, g, n := w.entry, w.entry.group, w.group.node
-	if e.phase == held {
-		why = errors.Join(why, g.whyHeld(e))
+	e, g, n, mayRun := w.entry, w.group, w.group.node, true
+	if e != nil && e.phase == held {
+		why = errors.Join(why, e.group.whyHeld(e))
 	}
-	isWithdrawn := (e.isRequest() || e.want == transport.Settlement) && e.phase != placed && e.phase != finished
-	isUnknown := !isWithdrawn || e.mayHaveRun
-	if isWithdrawn {
+	switch {
+	case e != nil && e.phase != finished && (e.isRequest() || e.want == transport.Settlement):
+		mayRun = e.mayHaveRun
 		n.unqueue(e)
 		n.fail(e, why)
-	}
-	w.hasGivenUp = true
-	switch {
-	case isWithdrawn || e.phase != placed:
-	case e.instance.listener == nil:
-		e.instance.peer.out.Cancel(e.tag)
+	case e != nil:
+	case w.placedAt.listener == nil:
+		w.placedAt.peer.out.Cancel(w.tag)
 	case w.held != nil:
 		n.enqueue(&n.chores, w.held.Abandon)
 	}
-	if isUnknown {
+	if w.hasGivenUp = true; mayRun {
 		return fmt.Errorf("%w: gave up waiting for %s: %w", actors.ErrOutcomeUnknown, g, why)
 	}
 	return fmt.Errorf("mailroom: gave up waiting for %s before the message left: %w", g, why)
@@ -124,6 +125,6 @@ func (n *Node) unqueue(e *entry) {
 		n.stir(e.group)
 	case scheduled:
 		n.later.remove(e)
-	case loose, placed, finished:
+	case passing, finished:
 	}
 }

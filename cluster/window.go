@@ -45,7 +45,7 @@ type load struct{ count, bytes int }
 
 func (l *load) add(e *entry, sign int) {
 	l.count += sign
-	l.bytes += sign * e.size()
+	l.bytes += sign * int(e.size)
 }
 
 func newGroup(n *Node, name groupName, actor string) *group {
@@ -64,17 +64,17 @@ func (g *group) String() string {
 // Put implements transport.Queue.
 func (g *group) Put(m transport.Message) (transport.Sending, error) {
 	n := g.node
-	e := n.newEntry(g, &m)
 	n.mu.Lock()
 	defer n.unlockAndMove()
 	if err := g.refusal(&m); err != nil {
 		return nil, err
 	}
-	e.kind = g.kindOf(&m)
+	e := new(entry)
+	e.read(g, &m)
 	w := e.waiter
 	switch lack := g.shortage(e); {
 	case !m.Due.IsZero():
-		if err := n.schedule(e, m.Due); err != nil {
+		if err := n.schedule(e.keep(scheduled), m.Due); err != nil {
 			return nil, err
 		}
 	case lack == room.None || m.IsAccepted:
@@ -83,7 +83,7 @@ func (g *group) Put(m transport.Message) (transport.Sending, error) {
 	case g.isStranded():
 		return nil, g.errStranded(e)
 	default:
-		w = e.await(lack)
+		w = e.keep(blocked).await(lack)
 	}
 	if w == nil {
 		return nil, nil
@@ -128,7 +128,7 @@ func (g *group) shortage(e *entry) room.Shortage {
 	cfg := &g.node.cfg
 	e.keyState = g.find(e.key)
 	switch {
-	case g.senders.IsAhead() || g.load.count > 0 && (g.load.count >= cfg.WindowMessages || g.load.bytes+e.size() > cfg.WindowBytes):
+	case g.senders.IsAhead() || g.load.count > 0 && (g.load.count >= cfg.WindowMessages || g.load.bytes+int(e.size) > cfg.WindowBytes):
 		return room.OfRoom
 	case e.keyState != nil && e.keyState != &g.keyless && e.keyState.load.count > 0 && g.senders.LacksShare(e.key, g.weigh(e.keyState.load, false), g.FreeRoom()):
 		return room.OfShare

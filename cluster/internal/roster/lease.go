@@ -156,7 +156,11 @@ func (r *Roster) IsOutnumbered() bool {
 	} else if r.settledAt.IsZero() && !r.mayStart() && now.Sub(r.start) > isRecent {
 		return true
 	}
+	isHere := func(m *member) bool { return isLiving(m) && r.isInTouch(m, now) }
+	if !slices.ContainsFunc(r.present().members, func(m *member) bool { return !isHere(m) }) {
+		return false // they will all answer
+	}
 	return slices.ContainsFunc(r.lists, func(l *list) bool {
-		return !r.isMajority(l, func(m *member) bool { return isLiving(m) || m.isDoubted && len(r.Silent()) > 0 }, func(m *member) bool { return isLiving(m) && r.isInTouch(m, now) })
+		return !r.isMajority(l, func(m *member) bool { return isLiving(m) || m.isDoubted }, isHere)
 	})
 }

@@ -13,7 +13,7 @@ const answerEvery = 32
 
 // channel is one end of a session. A frame is kept until the other end has counted it.
 type channel struct {
-	fill    func() *[]byte // returns the next frame to be written, or nil
+	fill    func() *frame // returns the next frame to be written, or nil
 	handle  func(items []byte) error
 	counted func() // if set, is called once every kept frame has been counted, after Hurry
 	wake    chan struct{}
@@ -22,9 +22,8 @@ type channel struct {
 	progress atomic.Uint64
 
 	mu         sync.Mutex
-	kept       []*[]byte
-	writing    *[]byte // must not be recycled yet
-	dropped    uint64  // frames sent before kept[0]
+	kept       []*frame
+	dropped    uint64 // frames sent before kept[0]
 	received   uint64
 	told       uint64 // the last value of received that was sent
 	owesAnswer bool
@@ -32,7 +31,7 @@ type channel struct {
 	wasHurried bool
 }
 
-func (ch *channel) init(spare *Buffers, fill func() *[]byte, handle func([]byte) error) {
+func (ch *channel) init(spare *Buffers, fill func() *frame, handle func([]byte) error) {
 	ch.spare, ch.fill, ch.handle, ch.wake = spare, fill, handle, make(chan struct{}, 1)
 }
 
@@ -110,10 +109,8 @@ func (ch *channel) confirm(theirs uint64) error {
 		ch.mu.Unlock()
 		return fmt.Errorf("%w: it counts frames that were never sent", ErrProtocol)
 	}
-	for _, frame := range ch.kept[:n] {
-		if frame != ch.writing {
-			ch.spare.put(frame)
-		}
+	for _, f := range ch.kept[:n] {
+		ch.spare.release(f)
 	}
 	ch.kept, ch.dropped = slices.Delete(ch.kept, 0, int(n)), ch.dropped+n
 	isAwaited := n > 0 && ch.wasHurried
@@ -129,41 +126,42 @@ func (ch *channel) writeFrames(w io.Writer, stop <-chan struct{}) {
 	number := ch.dropped
 	ch.mu.Unlock()
 	for ; ; number++ {
-		frame := ch.next(&number)
-		for ; frame == nil; frame = ch.next(&number) {
+		f := ch.next(&number)
+		for ; f == nil; f = ch.next(&number) {
 			select {
 			case <-ch.wake:
 			case <-stop:
 				return
 			}
 		}
-		if !ch.write(w, frame) {
+		isWritten := ch.write(w, f.bytes)
+		if ch.spare.release(f); !isWritten {
 			return
 		}
 	}
 }
 
-// next returns the frame with this number, which is one that an earlier connection lost or else a new one, or nil.
-func (ch *channel) next(number *uint64) []byte {
+// next returns the frame with this number, which is one that an earlier connection lost
+// or else a new one, or nil. The writer becomes one of its users.
+func (ch *channel) next(number *uint64) (f *frame) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
-	ch.writing, *number = nil, max(*number, ch.dropped)
-	if i := *number - ch.dropped; i < uint64(len(ch.kept)) {
-		ch.writing = ch.kept[i]
-		return *ch.writing
+	*number = max(*number, ch.dropped)
+	if *number == ch.dropped+uint64(len(ch.kept)) {
+		ch.mu.Unlock()
+		f = ch.fill()
+		ch.mu.Lock()
+		if f == nil && !ch.owesAnswer && !ch.isUrgent {
+			return nil
+		} else if f == nil {
+			f = ch.spare.get(0)
+		}
+		header{ch.isUrgent, ch.received}.put(f.bytes)
+		ch.kept, ch.told, ch.owesAnswer, ch.isUrgent = append(ch.kept, f), ch.received, false, false
 	}
-	ch.mu.Unlock()
-	frame := ch.fill()
-	ch.mu.Lock()
-	if frame == nil && !ch.owesAnswer && !ch.isUrgent {
-		return nil
-	} else if frame == nil {
-		frame = ch.spare.get()
-	}
-	header{ch.isUrgent, ch.received}.put(*frame)
-	ch.told, ch.owesAnswer, ch.isUrgent = ch.received, false, false
-	ch.kept, ch.writing = append(ch.kept, frame), frame
-	return *frame
+	f = ch.kept[*number-ch.dropped]
+	f.users.Add(1)
+	return f
 }
 
 // write counts each part of a large frame as progress, since no answer can come until its end.

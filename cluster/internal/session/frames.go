@@ -13,8 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
-	"sync"
 
 	"google.golang.org/protobuf/proto"
 
@@ -41,53 +39,10 @@ const (
 	headerSize    = 13
 	frameTarget   = 64 << 10 // a frame takes no more once it has this many bytes
 	maxFrameBytes = 72 << 20 // the largest message, with room for its envelope
-	maxRecycled   = 4 * frameTarget
 )
 
 // ErrProtocol ends a session, where any other error ends only a connection.
 var ErrProtocol = errors.New("the peer broke the protocol")
-
-// Buffers recycles the memory of a node's frames.
-type Buffers struct{ pool sync.Pool }
-
-func (s *Buffers) get() *[]byte {
-	if b, ok := s.pool.Get().(*[]byte); ok {
-		*b = (*b)[:headerSize]
-		return b
-	}
-	return new(make([]byte, headerSize, 512))
-}
-
-func (s *Buffers) put(b *[]byte) {
-	if cap(*b) <= maxRecycled {
-		s.pool.Put(b)
-	}
-}
-
-// backlog is the frames that wait to be written.
-type backlog struct {
-	spare  *Buffers
-	frames []*[]byte
-}
-
-// last returns the frame to append an item to.
-func (b *backlog) last() *[]byte {
-	if n := len(b.frames); n > 0 && len(*b.frames[n-1]) < frameTarget {
-		return b.frames[n-1]
-	}
-	b.frames = append(b.frames, b.spare.get())
-	return b.frames[len(b.frames)-1]
-}
-
-// take returns the first frame, or nil.
-func (b *backlog) take() *[]byte {
-	if len(b.frames) == 0 {
-		return nil
-	}
-	first := b.frames[0]
-	b.frames = slices.Delete(b.frames, 0, 1)
-	return first
-}
 
 func appendItem(frame []byte, kind byte, numbers ...uint64) []byte {
 	frame = append(frame, kind)
@@ -134,14 +89,13 @@ func readFrames(r io.Reader, spare *Buffers, receive func(h header, items []byte
 		if size > maxFrameBytes {
 			return fmt.Errorf("%w: it announces %d bytes in one frame", ErrProtocol, size)
 		}
-		buffer := spare.get()
-		*buffer = slices.Grow(*buffer, size)
-		items := (*buffer)[:size]
+		buffer := spare.get(size)
+		items := buffer.bytes[:size]
 		_, err := io.ReadFull(r, items)
 		if err == nil {
 			err = receive(header{head[4] == 1, binary.LittleEndian.Uint64(head[5:])}, items)
 		}
-		if spare.put(buffer); err != nil {
+		if spare.release(buffer); err != nil {
 			return err
 		}
 	}

@@ -312,8 +312,8 @@ func (d *delivery) report(result *Result) {
 	b.unsettled, b.bytes, b.hasSettled = b.unsettled-1, b.bytes-int(d.size), b.hasSettled+1
 	switch {
 	case result != nil:
-		frame := in.backlog.last()
-		*frame = appendResult(*frame, d.tag, result)
+		f := in.backlog.last(result.size())
+		f.bytes = appendResult(f.bytes, d.tag, result)
 	case in.handled.first+in.handled.count == d.tag:
 		in.handled.count++
 	default:
@@ -329,30 +329,29 @@ func (d *delivery) report(result *Result) {
 
 func (in *Inbound) endSpan() {
 	if s := &in.handled; s.count > 0 {
-		frame := in.backlog.last()
-		*frame = appendItem(*frame, itemHandled, s.first, s.count-1)
+		in.backlog.addNumbers(itemHandled, s.first, s.count-1)
 		*s = span{first: s.first + s.count}
 	}
 }
 
-func (in *Inbound) nextFrame() *[]byte {
+func (in *Inbound) nextFrame() *frame {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.isClosed {
 		return nil
 	} else if in.answer != nil {
-		frame := in.spare.get()
-		*frame, in.answer = appendControl(*frame, in.answer), nil
-		return frame
+		f := in.spare.get(0)
+		f.bytes, in.answer = appendControl(f.bytes, in.answer), nil
+		return f
 	}
 	in.endSpan()
 	for _, b := range in.touched {
 		in.reportLoad(b)
 	}
 	clear(in.touched)
-	frame := in.backlog.take()
-	in.touched, in.isAwake = in.touched[:0], frame != nil
-	return frame
+	f := in.backlog.take()
+	in.touched, in.isAwake = in.touched[:0], f != nil
+	return f
 }
 
 func (in *Inbound) reportLoad(b *box) {
@@ -361,8 +360,7 @@ func (in *Inbound) reportLoad(b *box) {
 		others = max(b.endpoint.Consumer().Load()-b.unsettled-b.hasSettled, 0)
 	}
 	if others > 0 || b.hasReported {
-		frame := in.backlog.last()
-		*frame = appendItem(*frame, itemLoad, b.id, uint64(others))
+		in.backlog.addNumbers(itemLoad, b.id, uint64(others))
 	}
 	b.hasSettled, b.hasReported = 0, others > 0
 }

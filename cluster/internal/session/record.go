@@ -45,7 +45,7 @@ func bit(isSet bool, value uint64) uint64 {
 	return 0
 }
 
-func appendMessage(frame []byte, stream uint64, l *Label, record []byte) []byte {
+func appendMessage(frame []byte, stream uint64, l *Label, record Record) []byte {
 	flags := uint64(l.Want) | bit(l.Redelivered, isRedelivered) | bit(l.KeyIsFinal, keyIsFinal) |
 		bit(l.Key != "" || l.Claim != 0, hasRoute) | bit(!l.Deadline.IsZero(), hasDeadline)
 	frame = binary.AppendUvarint(append(frame, itemMessage, byte(flags)), stream)
@@ -55,7 +55,7 @@ func appendMessage(frame []byte, stream uint64, l *Label, record []byte) []byte 
 	if flags&hasDeadline != 0 {
 		frame = binary.AppendUvarint(frame, uint64(max(time.Until(l.Deadline), 1)))
 	}
-	return appendText(frame, record)
+	return record.appendTo(binary.AppendUvarint(frame, uint64(record.Size())))
 }
 
 // readMessage is the inverse of appendMessage, but for the Kind.
@@ -70,7 +70,7 @@ func (r *reader) readMessage(m *transport.Message) (stream, claim uint64) {
 	if flags&hasDeadline != 0 {
 		m.Deadline = time.Now().Add(time.Duration(r.number() & (1<<62 - 1)))
 	}
-	if !ReadRecord(r.bytes(), m) || m.Want > transport.AnyReply {
+	if !readRecord(r.bytes(), m) || m.Want > transport.AnyReply {
 		r.fail()
 	}
 	return stream, claim
@@ -87,17 +87,30 @@ const (
 	hasAskers
 )
 
-// RecordSize returns about how many bytes a message's record takes.
-func RecordSize(m *transport.Message) int {
-	size := 16 + len(m.Body) + len(m.GivenID) + len(m.Source) + len(m.Sender) + 16*len(m.Askers) + int(bit(m.Trace != nil, 32))
-	for _, h := range m.Headers {
-		size += len(h.Name) + len(h.Value) + 4
+// Record is all of a message that is the same wherever it goes, encoded. Its two parts follow one another.
+type Record struct{ head, rest []byte }
+
+// RecordOf returns one that shares the message's body, and the memory of scratch.
+func RecordOf(m *transport.Message, scratch *[]byte) Record {
+	if cap(*scratch) > frameTarget {
+		*scratch = nil
 	}
-	return size
+	*scratch = appendEnvelope((*scratch)[:0], m)
+	return Record{*scratch, m.Body}
 }
 
-// AppendRecord encodes all of a message that is the same wherever it goes. Its body comes last.
-func AppendRecord(record []byte, m *transport.Message) []byte {
+// Size returns its length in bytes.
+func (r Record) Size() int { return len(r.head) + len(r.rest) }
+
+// Clone returns one that has its own memory.
+func (r Record) Clone() Record { return Record{head: r.appendTo(make([]byte, 0, r.Size()))} }
+
+func (r Record) appendTo(data []byte) []byte { return append(append(data, r.head...), r.rest...) }
+
+// Read is the inverse of RecordOf, for a clone.
+func (r Record) Read(into *transport.Message) { readRecord(r.head, into) }
+
+func appendEnvelope(record []byte, m *transport.Message) []byte {
 	parts := bit(m.GivenID != "", hasID) | bit(m.Sender != "", hasSender) | bit(len(m.Headers) > 0, hasHeaders) |
 		bit(m.Trace != nil && m.Trace.Span.IsValid(), hasTrace) | bit(m.Priority > 0, hasPriority) | bit(m.Repeat, isRepeat) | bit(len(m.Askers) > 0, hasAskers)
 	record = binary.AppendUvarint(append(record, byte(parts)), m.Serial)
@@ -127,11 +140,11 @@ func AppendRecord(record []byte, m *transport.Message) []byte {
 			record = binary.AppendUvarint(binary.AppendUvarint(record, a.Place), a.Handler)
 		}
 	}
-	return append(record, m.Body...)
+	return record
 }
 
-// ReadRecord is the inverse of AppendRecord. It keeps none of the record's memory, and reports false if that is malformed.
-func ReadRecord(record []byte, m *transport.Message) bool {
+// readRecord keeps none of the record's memory, and reports false if that is malformed.
+func readRecord(record []byte, m *transport.Message) bool {
 	r := reader{rest: record}
 	parts := r.number()
 	m.Serial, m.Repeat = r.number(), parts&isRepeat != 0
@@ -217,6 +230,13 @@ const (
 	hasError
 	hasReply
 )
+
+func (r *Result) size() int {
+	if r.Reply == nil {
+		return 32 + len(r.Key)
+	}
+	return 32 + len(r.Reply.Type) + len(r.Reply.ContentType) + len(r.Reply.Body)
+}
 
 func appendResult(frame []byte, tag uint64, r *Result) []byte {
 	frame = appendItem(frame, itemResult, tag, uint64(r.Ending)|bit(r.DeadLettered, isDeadLetter)|bit(r.Err != nil, hasError)|bit(r.Reply != nil, hasReply))
