@@ -27,7 +27,7 @@ func (r *Roster) show() (digest uint64) {
 }
 
 // Answer takes in a node's ping, and grants it a lease if it is a member. It reports
-// whether that node's list has changed since its last answer, so that it is worth asking again.
+// whether that node has changed since its last ping, so that asking it again could settle the list.
 func (r *Roster) Answer(from string, ping *wire.Ping) (pong *wire.Pong, isWorthAsking bool) {
 	now := time.Now()
 	r.SeeEpoch(ping.GetClock())
@@ -52,7 +52,9 @@ func (r *Roster) Answer(from string, ping *wire.Ping) (pong *wire.Pong, isWorthA
 			pong.Lapsed[m.id] = int64(lapsed)
 		}
 	}
-	return pong, ping.GetDigest() == pong.GetDigest() && asker.answer.GetDigest() != ping.GetDigest() || r.term == nil && !asker.answer.GetHasLease() && ping.GetHasLease()
+	before := asker.shown
+	asker.shown = shown{ping.GetDigest(), ping.GetHasLease()}
+	return pong, asker.shown != before && ping.GetDigest() == pong.GetDigest() && (r.term == nil || len(r.lists) > 1)
 }
 
 // Answered takes in a node's answer to a ping.

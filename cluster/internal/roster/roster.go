@@ -48,10 +48,16 @@ type member struct {
 	grantedAt time.Time // when this node last granted it a lease, or first heard of it
 	heardAt   time.Time
 	answer    answer
+	shown     shown // by its last ping
 
 	outAt time.Time
 	// isDoubted says that it went while this node had no lease. It may first have helped to remove this node.
 	isDoubted bool
+}
+
+type shown struct {
+	digest   uint64
+	hasLease bool
 }
 
 // answer is a member's latest to this node's pings.
