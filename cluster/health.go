@@ -20,7 +20,7 @@ func (n *Node) errNoMajority() error {
 	if silent := n.roster.Silent(); len(silent) > 0 {
 		who = "it does not hear from " + quoteAll(slices.Collect(maps.Values(silent)))
 	}
-	return fmt.Errorf("%w: %s; mend the network, or start those nodes again under their names", ErrNoMajority, who)
+	return fmt.Errorf("%w: %s; mend the network, start those nodes again under their names, or call Node.Remove for any that has stopped for good", ErrNoMajority, who)
 }
 
 func quoteAll(names []string) string {

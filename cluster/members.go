@@ -67,6 +67,23 @@ func (n *Node) Members() []Member {
 	return members
 }
 
+// Remove tells the cluster that a member which does not answer has stopped for good, so that it is no longer counted.
+// Use it when a machine has died, and left the others with [ErrNoMajority]. If that node is in fact
+// running on the other side of a partition, both sides may then run its entities.
+func (n *Node) Remove(name string) error {
+	n.mu.Lock()
+	defer n.unlockAndMove()
+	err := fmt.Errorf("%w %q: only a member that does not answer can be removed; Health names those", actors.ErrUnknownNode, name)
+	for id, silent := range n.roster.Silent() {
+		if silent == name {
+			n.roster.MarkGone(id)
+			err = nil
+		}
+	}
+	n.reconcile()
+	return err
+}
+
 func (p *peer) member() Member { return Member{p.name, p.id, p.addr, maps.Clone(p.labels)} }
 
 func (n *Node) emit(kind EventKind, p *peer) {

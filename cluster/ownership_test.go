@@ -438,3 +438,21 @@ func TestASenderWithNoKeyFunctionReachesTheOnlyHostInOneTrip(t *testing.T) {
 		check.True(t, time.Since(began) < 3*oneWay, "it took %v, at %v each way", time.Since(began), oneWay)
 	})
 }
+
+func TestRemovingADeadMemberRestoresTheMajority(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCounting(t)
+		c.host("older")
+		time.Sleep(time.Second)
+		younger := c.host("younger")
+		c.addToAll(younger)
+		check.Is(t, younger.Remove("older"), actors.ErrUnknownNode)
+		c.Crash("older")
+		time.Sleep(time.Minute)
+		check.Says(t, younger.Health(bg), `"older"`, "Node.Remove")
+		check.OK(t, younger.Remove("older"))
+		eventually(t, func() error { return younger.Health(bg) }, nil)
+		check.Equal(t, len(c.addToAll(younger)["younger"]), someKeys)
+		c.verify(2 * someKeys)
+	})
+}
