@@ -162,7 +162,8 @@ func (v *verdict) checkOutcome(p path, t *trail, n *tally) {
 	}
 	for _, node := range nodes {
 		isLetter := slices.ContainsFunc(t.letters, func(l *event) bool {
-			return node == "" || len(l.Nodes) == 0 && t.poisoned() || slices.Contains(l.Nodes, node)
+			isOwn := strings.HasPrefix(l.Text, `on node "`+node+`"`) // its mailbox made the letter, which so has no address
+			return node == "" || len(l.Nodes) == 0 && (t.poisoned() || isOwn) || slices.Contains(l.Nodes, node)
 		})
 		switch {
 		case len(copies[node]) > 0 || isLetter:

@@ -34,9 +34,13 @@ func (w *worker) produce(ctx context.Context, p path, send sendFunc, r *rand.Ran
 	gap := w.Gap
 	if p.usesStore() {
 		gap *= 3
+	} else if p.counted {
+		gap /= 3 // so that a pause finds a counter at work
 	}
 	for n := (note{Path: p.name, From: w.Name}); sleep(ctx, gap/2+time.Duration(r.Int64N(int64(gap)))); {
-		if pick := r.IntN(keys * workers); p.keyed {
+		if pick := r.IntN(keys * workers); p.counted {
+			n.Key = strconv.Itoa(pick) // enough for every worker to own some
+		} else if p.keyed {
 			n.Key = strconv.Itoa(pick % keys)
 		} else if p.style == targeted {
 			members := w.members()
