@@ -67,25 +67,39 @@ type sender struct {
 	sync.Mutex
 	*Outbound[int]
 	results map[int][]Result
+	records map[int]Record // as they were lent with the results
 }
 
 func newSender(spare *Buffers) *sender {
-	s := &sender{results: map[int][]Result{}}
+	s := &sender{results: map[int][]Result{}, records: map[int]Record{}}
 	s.Outbound = NewOutbound[int](s, s, spare)
 	return s
 }
 
-func (*sender) Ping() *wire.Ping         { return &wire.Ping{Round: &wire.Round{Term: 1}} }
-func (*sender) Answered(*wire.Pong)      {}
-func (*sender) Loaded(uint64, int)       {}
-func (*sender) Caught()                  {}
-func (s *sender) Ended(n *int, r Result) { s.results[*n] = append(s.results[*n], r) }
+func (*sender) Ping() *wire.Ping    { return &wire.Ping{Round: &wire.Round{Term: 1}} }
+func (*sender) Answered(*wire.Pong) {}
+func (*sender) Loaded(uint64, int)  {}
+func (*sender) Caught()             {}
+
+func (s *sender) Ended(n *int, record Record, r *Result) {
+	s.results[*n] = append(s.results[*n], *r)
+	s.records[*n] = record.Clone()
+}
+
+// giveUp ends each message that has no result, and returns how many there were.
+func (s *sender) giveUp() (count int) {
+	s.TakeAll(func(n *int, record Record, _ bool) {
+		s.Ended(n, record, new(Result))
+		count++
+	})
+	return count
+}
 
 // send returns the message as it should arrive.
 func (s *sender) send(n int, l Label, m transport.Message) transport.Message {
 	s.Lock()
 	defer s.Unlock()
-	s.Send(&n, &l, AppendRecord(nil, &m))
+	s.Send(&n, &l, RecordOf(&m, new([]byte)))
 	m.Type, m.ContentType, m.ReplyType, m.Origin = l.Kind.Type, l.Kind.ContentType, l.Kind.ReplyType, l.Kind.Origin
 	m.Key, m.Want, m.Redelivered, m.KeyIsFinal, m.Deadline = l.Key, l.Want, l.Redelivered, l.KeyIsFinal, l.Deadline
 	return m
@@ -98,7 +112,8 @@ func written(ch *channel) (stream []byte) {
 		if frame == nil {
 			return stream
 		}
-		stream = append(stream, frame...)
+		stream = append(stream, frame.bytes...)
+		ch.spare.release(frame)
 	}
 }
 

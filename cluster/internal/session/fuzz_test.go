@@ -33,7 +33,7 @@ func honest(t testing.TB, seed uint64) (messages, results []byte) {
 	}
 	s.Cancel(0)
 	s.Tell(&wire.Control{Seen: seed})
-	*s.frame() = appendItem(*s.frame(), itemForget)
+	s.backlog.addNumbers(itemForget)
 	messages = written(&s.channel)
 	feed(t, &in.channel, messages)
 	return messages, written(&in.channel)
@@ -123,17 +123,14 @@ func FuzzOutbound(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		for _, stream := range readings(data) {
 			s, l := newSender(new(Buffers)), Label{Kind: new(Kind)}
-			var left []*int
 			for n := range outstanding {
 				if s.send(n, l, transport.Message{}); n == 1 {
-					left = s.TakeAll()
+					s.giveUp()
 				}
 			}
 			written(&s.channel)
 			survive(t, &s.channel, stream)
-			for _, n := range append(left, s.Close()...) {
-				s.Ended(n, Result{})
-			}
+			s.giveUp()
 			for n := range outstanding {
 				check.True(t, len(s.results[n]) == 1, "message %d ended %d times", n, len(s.results[n]))
 			}

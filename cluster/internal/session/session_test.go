@@ -3,7 +3,6 @@ package session
 import (
 	"errors"
 	"io"
-	"maps"
 	"net"
 	"slices"
 	"sync"
@@ -19,11 +18,11 @@ func TestARecordIsReadAsItWasWritten(t *testing.T) {
 	for seed := range uint64(1000) {
 		var got transport.Message
 		want := newDice(seed).record()
-		record := AppendRecord(nil, &want)
+		record := RecordOf(&want, new([]byte)).appendTo(nil)
 		for cut := range len(record) - len(want.Body) {
-			check.True(t, !ReadRecord(record[:cut], new(transport.Message)), "seed %d: its first %d bytes pass for a record", seed, cut)
+			check.True(t, !readRecord(record[:cut], new(transport.Message)), "seed %d: its first %d bytes pass for a record", seed, cut)
 		}
-		check.True(t, ReadRecord(record, &got), "seed %d: it is refused", seed)
+		check.True(t, readRecord(record, &got), "seed %d: it is refused", seed)
 		clear(record) // the frame is recycled
 		check.Equal(t, got, want)
 	}
@@ -81,25 +80,34 @@ func TestMessagesKeepTheirKindsAsTheDictionaryIsEmptied(t *testing.T) {
 func TestTheRingAgreesWithAMap(t *testing.T) {
 	stragglers := 0
 	for seed := range uint64(30) {
-		var u unsettled[uint64]
+		u := unsettled[uint64]{spare: new(Buffers)}
+		frames := backlog{spare: u.spare}
 		var recent []uint64 // the tags that will end soon
-		d, model, most := newDice(seed), map[uint64]*uint64{}, 0
+		d, model, most := newDice(seed), map[uint64]string{}, 0
 		remove := func(tag uint64) {
-			check.True(t, u.remove(tag) == model[tag], "seed %d: tag %d has the wrong message", seed, tag)
+			want, isThere := model[tag]
+			check.Equal(t, u.remove(tag, func(msg *uint64, record Record) {
+				check.True(t, *msg == tag && string(record.appendTo(nil)) == want, "seed %d: tag %d has the wrong message", seed, tag)
+			}), isThere)
 			delete(model, tag)
 		}
 		takeAll := func() {
 			stragglers += len(u.stragglers)
-			var tags []uint64
-			for _, msg := range u.takeAll() {
-				tags = append(tags, *msg)
+			tags := u.tags()
+			check.True(t, slices.IsSorted(tags), "seed %d: the oldest is not first", seed)
+			for _, tag := range tags {
+				remove(tag)
 			}
-			check.Equal(t, tags, slices.Sorted(maps.Keys(model)))
-			clear(model)
+			check.Equal(t, len(model), 0)
 		}
-		for window := 1 << d.IntN(8); u.next() < 3000; {
-			msg := new(u.next())
-			model[u.add(msg)] = msg
+		for window := 1 << d.IntN(8); u.end < 3000; {
+			msg, record := new(u.end), d.text()
+			f := frames.last(len(record))
+			f.bytes = append(f.bytes, record...)
+			model[u.add(msg, f, len(record))] = record
+			if d.IntN(8) == 0 { // it has been written and counted, so only its messages keep it from being recycled
+				u.spare.release(frames.take())
+			}
 			if most = max(most, len(model)); d.IntN(50) > 0 {
 				recent = append(recent, *msg)
 			}
@@ -109,7 +117,7 @@ func TestTheRingAgreesWithAMap(t *testing.T) {
 				recent = slices.Delete(recent, i, i+1)
 			}
 			if d.IntN(10) == 0 {
-				remove(d.Uint64N(u.next() + 20)) // a straggler, one that has ended, or one that is yet to come
+				remove(d.Uint64N(u.end + 20)) // a straggler, one that has ended, or one that is yet to come
 			} else if d.IntN(2000) == 0 {
 				takeAll()
 			}
@@ -199,7 +207,7 @@ func resume(t *testing.T, seed uint64) {
 		time.Sleep(time.Millisecond)
 	}
 	s.Lock()
-	check.True(t, in.HasDelivered() && len(s.Close()) == 0, "seed %d: the sender lacks results", seed)
+	check.True(t, in.HasDelivered() && s.giveUp() == 0, "seed %d: the sender lacks results", seed)
 	s.Unlock()
 	close(over)
 	tasks.Wait()
@@ -208,6 +216,7 @@ func resume(t *testing.T, seed uint64) {
 	check.Equal(t, arrived.Len(), messages)
 	for n, got := range arrived.All() {
 		check.Equal(t, got, want[n])
+		check.Equal(t, s.records[n], RecordOf(&got, new([]byte)).Clone())
 		check.Equal(t, s.results[n], results[n:n+1])
 	}
 }
