@@ -24,8 +24,9 @@ type hold struct {
 	suspect        bool
 	accepted       time.Time
 	envelope, body []byte
-	stored         *wire.Stored // set before it is delivered
-	committed      atomic.Bool  // by its handler's transaction
+	stored         *wire.Stored     // set before it is delivered
+	stay           *transport.Lease // of a message for Entities
+	committed      atomic.Bool      // by its handler's transaction
 
 	// Guarded by the keeper's lock:
 	held       transport.Held

@@ -2,7 +2,6 @@ package durable
 
 import (
 	"math/rand/v2"
-	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/transport"
@@ -13,14 +12,27 @@ const homeFor = time.Second
 
 // home is a source's claim to be the one that runs a queue of Entities. An entity
 // keeps its state between messages, which is right only if it has had them all.
+//
+// So each stay of the queue here has a lease. Another node can start a key only once this one's row of
+// it is free, so the term ends with the first of its rows' leases.
 type home struct {
-	queue  string // or, for an interface, a name for all its queues
-	holder int64
-	moved  atomic.Bool // another has had the queue, and the entities here have yet to hear
+	queue    string // or, for an interface, a name for all its queues
+	holder   int64
+	entities transport.Consumer
+
+	// Guarded by the keeper's lock:
+	term *transport.Term
+	stay *transport.Lease // nil while the queue is elsewhere
 }
 
-func newHome(e transport.Endpoint) *home {
-	h := &home{queue: "entities:" + e.Name, holder: 1 + rand.Int64N(1<<62)}
+// sighting is what a round has found out about a home.
+type sighting struct {
+	wasElsewhere, isClaimed bool
+	at                      micros
+}
+
+func newHome(e transport.Endpoint, entities transport.Consumer) *home {
+	h := &home{queue: "entities:" + e.Name, holder: 1 + rand.Int64N(1<<62), entities: entities}
 	if !e.General && len(e.Types) == 1 {
 		h.queue = handlerPrefix + e.Types[0]
 	}
@@ -37,8 +49,9 @@ func (t *txn) mayClaim(s *source) (may bool) {
 		var holder int64
 		var expires micros
 		scan(&holder, &expires)
-		if may = holder == s.home.holder || expires <= t.now; may && holder != s.home.holder {
-			s.home.moved.Store(true)
+		if may = holder == s.home.holder || expires <= t.now; may {
+			seen := s.plan.home
+			seen.wasElsewhere, seen.isClaimed, seen.at = seen.wasElsewhere || holder != s.home.holder, true, t.now
 		}
 	})
 	return may
@@ -47,3 +60,63 @@ func (t *txn) mayClaim(s *source) (may bool) {
 func (t *txn) keepHome(s *source) {
 	t.exec(`UPDATE @homes SET holder = ?, expires = ? WHERE queue = ?`, s.home.holder, after(t.now, homeFor), s.home.queue)
 }
+
+func (p *plan) sightingOf(h *home) *sighting {
+	if p.homes == nil {
+		p.homes = map[*home]*sighting{}
+	}
+	if p.homes[h] == nil {
+		p.homes[h] = new(sighting)
+	}
+	return p.homes[h]
+}
+
+// lookAtHomes finds those that another node has taken.
+func (t *txn) lookAtHomes(p *plan) {
+	for h, seen := range p.homes {
+		if p.look && !t.has(`SELECT 1 FROM @homes WHERE queue = ? AND holder = ?`, h.queue, h.holder) {
+			seen.wasElsewhere = true
+		}
+	}
+}
+
+// settleHomes begins, renews and ends stays after a round, with the lock held. It returns the entities that have lost one.
+func (k *keeper) settleHomes(p *plan, start time.Time, err error) (evicted []transport.Consumer) {
+	for h, seen := range p.homes {
+		if h.stay != nil && (seen.wasElsewhere || h.term.IsOver()) {
+			h.stay.GiveUp()
+			h.stay, evicted = nil, append(evicted, h.entities)
+		}
+		if err != nil || !seen.isClaimed && (!p.look || h.term == nil) {
+			continue
+		}
+		if until := k.firstExpiry(h, start.Add(k.store.lease)); h.term == nil || !h.term.Renew(until) {
+			if h.stay != nil {
+				evicted = append(evicted, h.entities)
+			}
+			h.term, h.stay = transport.NewTerm(until), nil
+		}
+		if h.stay == nil && seen.isClaimed {
+			h.stay = transport.NewLease(uint64(seen.at), h.term, nil) //nolint:gosec // it is a time after 1970
+		}
+	}
+	return evicted
+}
+
+// firstExpiry returns when the first lease of a row that runs under the home's term ends, or else latest.
+func (k *keeper) firstExpiry(h *home, latest time.Time) time.Time {
+	for _, s := range k.sources {
+		if s.home != h {
+			continue
+		}
+		for _, row := range s.holds {
+			if row.validUntil.Before(latest) && !row.stay.HasLapsed() {
+				latest = row.validUntil
+			}
+		}
+	}
+	return latest
+}
+
+// Lease implements transport.LeasedReceipt.
+func (h *hold) Lease(string) *transport.Lease { return h.stay }

@@ -19,7 +19,7 @@ func (s *Store) Listen(ctx context.Context, e transport.Endpoint, consumer trans
 	}
 	l := &listener{store: s, endpoint: e, consumer: consumer, sources: map[string]*source{}}
 	if e.Keyed && storable(e.Name) {
-		l.home = newHome(e)
+		l.home = newHome(e, consumer)
 		if err := s.do(ctx, l.home.add); err != nil {
 			return nil, err
 		}
@@ -67,9 +67,7 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 			s.base += maxAhead // they wait in the mailbox
 		}
 		s.deliver = func(ctx context.Context, h *hold) (transport.Held, error) {
-			m := h.message()
-			m.Moved = s.home != nil && s.home.moved.Swap(false)
-			return l.consumer.Deliver(ctx, m, h, transport.Block)
+			return l.consumer.Deliver(ctx, h.message(), h, transport.Block)
 		}
 		k.mu.Lock()
 		known := l.sources[queue]
@@ -87,9 +85,6 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 	}
 	return nil
 }
-
-// Owns is always true: a node learns that its keys have been elsewhere as it gets them back; see home.
-func (*listener) Owns(string, string) bool { return true }
 
 func (l *listener) Withdraw(context.Context, bool) { l.Close(nil) }
 

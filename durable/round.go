@@ -12,6 +12,7 @@ type plan struct {
 	outcomes       []outcome
 	renewals       []*hold
 	sources        []*source
+	homes          map[*home]*sighting
 	look, clean    bool
 	claims         []*hold
 	lost           []*hold
@@ -87,6 +88,9 @@ func (k *keeper) plan(now time.Time) *plan {
 		if k.renew {
 			p.renewals = s.appendHolds(p.renewals)
 		}
+		if s.home != nil {
+			s.plan.home = p.sightingOf(s.home)
+		}
 		if s.prepare(p, now, k.draining) {
 			p.sources = append(p.sources, s)
 		}
@@ -123,6 +127,7 @@ func (k *keeper) execute(t *txn, p *plan) {
 		}
 	}
 	p.lost = t.renew(p.renewals)
+	t.lookAtHomes(p)
 	if t.timers || next <= t.now {
 		next = t.advance()
 	}
@@ -145,6 +150,14 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 	k.mu.Lock()
 	k.inRound = false
 	broadcast(&k.changed)
+	if err == nil {
+		for _, h := range p.renewals {
+			h.validUntil = start.Add(k.store.lease)
+		}
+	}
+	for _, entities := range k.settleHomes(p, start, err) {
+		defer entities.Rebalance() // with no lock held
+	}
 	if err != nil {
 		// Outcomes are tried again for as long as their leases last.
 		k.outcomes = append(slices.DeleteFunc(p.outcomes, func(o outcome) bool { return o.hold.gone }), k.outcomes...)
@@ -155,9 +168,6 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 	k.schedule(p, start)
 	for _, o := range p.outcomes {
 		o.hold.drop()
-	}
-	for _, h := range p.renewals {
-		h.validUntil = start.Add(k.store.lease)
 	}
 	for queue := range p.news.queues {
 		for _, s := range []*source{k.sources[queue], k.sources[queue+fallbackSuffix]} {
@@ -171,6 +181,9 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 	}
 	for _, h := range p.claims {
 		h.validUntil = start.Add(k.store.lease)
+		if home := h.source.home; home != nil {
+			h.stay = home.stay
+		}
 		h.source.add(h)
 	}
 	for _, s := range k.sources {

@@ -46,6 +46,7 @@ type source struct {
 
 	plan struct { // of the round in progress
 		intake         *intake
+		home           *sighting
 		room           int
 		idle, hungry   bool
 		looked, filled bool

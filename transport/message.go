@@ -87,10 +87,6 @@ type Message struct {
 	Crashes     int // of consumers that had it
 	Topic       string
 	Node        string // if it was for this one alone
-
-	// Moved says that another process may have handled any key of this Keyed endpoint
-	// since the last delivery here, so its entities must be made again.
-	Moved bool
 }
 
 // Retry is what a message gets if its handler has no Retry policy. The zero value

@@ -215,13 +215,6 @@ func (e *entity) forget() {
 	set.dropEnded()
 }
 
-// StopAll stops every entity, so that each is made again by its next message.
-func (set *EntitySet) StopAll() {
-	for _, child := range set.owner.children() {
-		child.StopSoon()
-	}
-}
-
 // StopUnleased stops the entities that were made when no other process could run them.
 func (set *EntitySet) StopUnleased() {
 	for _, child := range set.owner.children() {

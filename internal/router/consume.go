@@ -43,9 +43,6 @@ var _ transport.WatchedHeld = (*followed)(nil)
 
 // Deliver implements transport.Consumer.
 func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt transport.Receipt, wait transport.Wait) (held transport.Held, _ error) {
-	if m.Moved && a.entities != nil {
-		a.entities.StopAll()
-	}
 	// A drain lets it in, since that begins by withdrawing the endpoint.
 	arrival := mailbox.Arrival{Priority: m.Priority, IsRepeat: m.Repeat, IsInside: true, NoWait: wait == transport.NoWait, Queues: wait == transport.InLine}
 	var in *inbound

@@ -203,7 +203,12 @@ func (b *Broker) Health() error {
 	for _, l := range b.listening() {
 		if err := l.sideTrouble.Load(); err != nil {
 			return *err
+		} else if l.seat == nil {
+			continue
+		} else if err := l.seat.trouble.Load(); err != nil {
+			return fmt.Errorf("%w: not consuming %s: %w", ErrUnavailable, l.seat.queue, *err)
 		}
+		waits = append(waits, l.seat.waiting())
 	}
 	if err := b.recentDrop(); err != nil {
 		return err

@@ -34,7 +34,11 @@ func (l *listener) isFor(typ, handles string) bool {
 
 func (l *listener) giveFromQueue(ctx context.Context, h *hold, e *envelope) error {
 	q := h.session.feed.queue
-	e.Topic, e.Moved = q.Topic, l.endpoint.Keyed && h.session.moved.Swap(false)
+	if e.Topic = q.Topic; l.endpoint.Keyed {
+		if err := h.findTenure(ctx, l.consumer); err != nil || h.tenure == nil {
+			return err
+		}
+	}
 	if host := l.broker.host.Load(); q.Temporary && host.Named {
 		e.Node = host.Node
 	}

@@ -57,6 +57,9 @@ type Profile struct {
 	Name string // such as "nats"
 	// Features needs only Order and what follows it; the Broker fills in the rest.
 	Features transport.Features
+	// SharesKeys says that the consumers of an Ordered queue each get some of its keys: see Delivery.Share.
+	// Otherwise a driver with Entities gives one consumer the whole queue.
+	SharesKeys bool
 	// MaxSize limits a message's body and headers together, in bytes.
 	MaxSize int
 	// MaxHeaders, unless it is 0, limits their number. It must be at least 9.
@@ -127,9 +130,11 @@ type Consumption struct {
 	Deadline time.Duration
 	// Lose tells the Broker that some messages have gone, or are about to go, to
 	// another consumer. It cancels their handlers, does not acknowledge them, and
-	// remakes any Entities. which is also applied to the result of a Receive that
+	// stops the entities of their Share. which is also applied to the result of a Receive that
 	// is under way, so it must never match a later delivery of the same message.
 	Lose func(which func(token any) bool)
+	// Cede is Lose for shares that no other consumer can get until it returns. It waits for their entities to stop.
+	Cede func(which func(token any) bool)
 }
 
 // Session is one consumer. Receive, Ack and Keep each have a goroutine. An error
@@ -152,6 +157,22 @@ type Session interface {
 	Close(ctx context.Context, tokens []any) error
 }
 
+// Exclusive is the Session of an Ordered queue, in a driver that has Entities.
+type Exclusive interface {
+	// Assure asks the broker whether the consumer still has what it has been given, and renews that.
+	// It is called only after a delivery, and may overlap any call but Close.
+	Assure(ctx context.Context) (Assurance, error)
+}
+
+// Assurance is a broker's word that no other consumer gets this one's keys.
+type Assurance struct {
+	Lasts time.Duration // from the start of the call, even if the process is frozen
+	// EndsWithConnection says that the broker does not wait that long once it sees the connection end. The next owner then does.
+	EndsWithConnection bool
+	// Epoch is higher than any that was given to a share's earlier consumers. Only a Profile with SharesKeys needs it.
+	Epoch uint64
+}
+
 // Unhurried is a Session whose acknowledgements may wait for up to 1 ms, to share a call of Ack.
 type Unhurried interface {
 	// Unhurried reports whether the broker holds back nothing, below the Prefetch, for want of one.
@@ -162,6 +183,9 @@ type Unhurried interface {
 type Delivery struct {
 	Record
 	Token any // the driver's
+	// Share is, with Profile.SharesKeys, a comparable value for the part of the queue that has the
+	// message's key. A part that comes back to a consumer has a new one.
+	Share any
 
 	// ID and Key are the broker's own, for a message from a program that gives none.
 	// ID must be the same at each delivery, or empty.

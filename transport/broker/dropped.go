@@ -52,6 +52,3 @@ func (b *Broker) recentDrop() error {
 	}
 	return last.err
 }
-
-// Prefix returns that setting, for a driver that treats the system's own topics differently.
-func (b *Broker) Prefix() string { return b.prefix }

@@ -33,7 +33,8 @@ type feed struct {
 // fetching is how far ahead a feed fetches.
 type fetching struct {
 	prefetch int
-	isStrict bool // the user gave it, so it counts all that the actor has, stuck or not
+	isStrict bool  // the user gave it, so it counts all that the actor has, stuck or not
+	seat     *seat // if set, it fetches only while this node has that
 }
 
 // startFeed returns once the queue exists, and is being consumed.
@@ -45,7 +46,16 @@ func (b *Broker) startFeed(ctx context.Context, q, source Queue, how fetching, d
 	f.hush = sync.OnceFunc(func() { close(f.quiet) })
 	f.ctx, f.abandon = context.WithCancel(b.ctx)
 	f.intake, f.stop = context.WithCancel(f.ctx)
-	s, err := f.open(ctx)
+	var s *session
+	var err error
+	switch {
+	case how.seat == nil:
+		s, err = f.open(ctx, nil)
+	case b.manual:
+		err = b.probe(ctx, source)
+	default:
+		err = f.declare(ctx)
+	}
 	if err != nil {
 		f.end()
 		return nil, b.explain("consuming", source, err)
@@ -58,27 +68,49 @@ func (b *Broker) startFeed(ctx context.Context, q, source Queue, how fetching, d
 	}
 	b.mu.Unlock()
 	if closed {
-		s.close()
+		if s != nil {
+			s.close()
+		}
 		f.end()
 		return nil, b.errClosed()
 	}
 	return f, nil
 }
 
-func (f *feed) open(ctx context.Context) (s *session, err error) {
+func (f *feed) declare(ctx context.Context) error {
+	if f.broker.manual {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	defer cancel()
+	return f.broker.driver.Declare(ctx, f.source)
+}
+
+// reopen waits for the seat, if the feed needs one.
+func (f *feed) reopen() (*session, error) {
+	if f.fetching.seat == nil {
+		return f.open(f.intake, nil)
+	}
+	t, err := f.fetching.seat.await(f.intake, func() { f.trouble.Store(nil) }) // to stand by is no trouble
+	if err != nil {
+		return nil, err
+	}
+	return f.open(f.intake, t)
+}
+
+func (f *feed) open(ctx context.Context, seated *tenure) (s *session, err error) {
 	b := f.broker
 	if b.ctx.Err() != nil {
 		return nil, b.errClosed()
 	}
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
-	if !b.manual {
-		if err := b.driver.Declare(ctx, f.source); err != nil {
-			return nil, err
-		}
+	if err := f.declare(ctx); err != nil {
+		return nil, err
 	}
 	s = newSession(f)
-	s.consumer, err = b.driver.Consume(ctx, f.source, Consumption{Node: b.host.Load().Node, Prefetch: s.room.prefetch, MaxHeld: s.room.limit(), Deadline: b.deadline, Lose: s.lose})
+	s.seated = seated
+	s.consumer, err = b.driver.Consume(ctx, f.source, Consumption{Node: b.host.Load().Node, Prefetch: s.room.prefetch, MaxHeld: s.room.limit(), Deadline: b.deadline, Lose: s.lose, Cede: s.cede})
 	if err != nil {
 		s.fail(err)
 		return nil, err
@@ -86,6 +118,7 @@ func (f *feed) open(ctx context.Context) (s *session, err error) {
 	if u, ok := s.consumer.(Unhurried); ok {
 		s.unhurried = u.Unhurried()
 	}
+	s.exclusive, _ = s.consumer.(Exclusive)
 	s.consumer = &retrying{Session: s.consumer, feed: f, life: s.ctx}
 	return s, nil
 }
@@ -96,7 +129,7 @@ func (f *feed) run(s *session) {
 	for failures := 0; ; failures++ {
 		var err error
 		if s == nil {
-			s, err = f.open(f.intake)
+			s, err = f.reopen()
 		}
 		if s != nil {
 			began := time.Now()

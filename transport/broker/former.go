@@ -97,7 +97,8 @@ func (l *listener) search(ctx context.Context) {
 func (b *Broker) probe(ctx context.Context, q Queue) error {
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
-	s, err := b.driver.Consume(ctx, q, Consumption{Node: b.host.Load().Node, Prefetch: 1, MaxHeld: 1, Deadline: b.deadline, Lose: func(func(any) bool) {}})
+	ignore := func(func(any) bool) {}
+	s, err := b.driver.Consume(ctx, q, Consumption{Node: b.host.Load().Node, Prefetch: 1, MaxHeld: 1, Deadline: b.deadline, Lose: ignore, Cede: ignore})
 	if err != nil {
 		return err
 	}

@@ -110,6 +110,8 @@ func (b *Broker) giveFromInbox(ctx context.Context, h *hold, e envelope, actor s
 	switch {
 	case taker != nil && isBehind:
 		return errBehind
+	case taker != nil && taker.endpoint.Keyed:
+		return b.sendToOwner(ctx, h, &e)
 	case taker != nil:
 		return taker.give(ctx, h, &e, h.crashes(ctx, &e))
 	case b.drain.Err() != nil:
@@ -127,6 +129,22 @@ func (b *Broker) giveFromInbox(ctx context.Context, h *hold, e envelope, actor s
 		return errLacking
 	}
 	return errRetired
+}
+
+// sendToOwner passes a command for Entities on to its type's queue, since its key may be any node's.
+func (b *Broker) sendToOwner(ctx context.Context, h *hold, e *envelope) error {
+	if h.hasExpired(e) {
+		return nil
+	} else if e.Want == transport.Reply && e.left > 0 {
+		e.Deadline = time.Now().Add(e.left - h.waited())
+	}
+	q := b.queueOf(transport.Handler, "", &b.catalogue.Load().byName[e.Type].Type, "")
+	e.only, e.Node = q.Name, ""
+	err := b.send(ctx, q, e, true)
+	if isFinal(err) {
+		return b.turnAway(ctx, h, e)
+	}
+	return err
 }
 
 // turnAway accounts for a targeted message that no actor here takes.

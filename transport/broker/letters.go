@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
@@ -26,19 +27,30 @@ const (
 // Bury implements transport.Burier. The letter has the bytes that arrived.
 func (r *receipt) Bury(ctx context.Context, l transport.Letter) error {
 	h, f := r.hold, r.hold.session.feed
-	b, q := f.broker, f.queue
+	return f.broker.putLetter(ctx, letterRecord(f.queue, &h.Delivery, r.typ, l))
+}
+
+// LetterFor returns the dead letter, for PutLetter, of a message that a driver must take out of a node's queue by itself.
+func LetterFor(q Queue, node string, d Delivery, serial, why string) Record {
+	actor := q.Name
+	if q.Temporary { // a replay goes by the name of the subscription
+		actor = strings.TrimPrefix(actor, broadcastPrefix+node+".")
+	}
+	return letterRecord(q, &d, "", transport.Letter{Serial: serial, Actor: actor, Err: &transport.RemoteError{Node: node, Text: why}, Time: time.Now()})
+}
+
+func letterRecord(q Queue, d *Delivery, typ string, l transport.Letter) Record {
 	kept := &wire.BrokerLetter{
 		Actor: []byte(l.Actor), Ending: endingOf(l.Err, l.Attempts), UnixNanos: l.Time.UnixNano(), Parked: l.Parked,
 		Topic: []byte(q.Topic), Queue: []byte(q.Name), Ordered: q.Ordered, Temporary: q.Temporary, Sole: q.Sole,
-		ContentType: []byte(h.ContentType), Id: []byte(h.ID), Key: []byte(h.Key), Type: []byte(r.typ),
+		ContentType: []byte(d.ContentType), Id: []byte(d.ID), Key: []byte(d.Key), Type: []byte(typ),
 	}
-	for name, value := range h.Headers {
+	for name, value := range d.Headers {
 		kept.Headers = append(kept.Headers, []byte(name), []byte(value))
 	}
-	record := Record{Body: h.Body, Headers: map[string]string{
+	return Record{Body: d.Body, Headers: map[string]string{
 		SerialHeader: l.Serial, letterHeader: encode(kept), actorHeader: summary(l.Actor), errorHeader: summary(l.Err.Text),
 	}}
-	return b.putLetter(ctx, record)
 }
 
 // Letters gives use each dead letter as the broker has it: in any order, and perhaps twice.

@@ -22,6 +22,7 @@ type listener struct {
 	broker   *Broker
 	endpoint transport.Endpoint
 	consumer transport.Consumer
+	seat     *seat // of Entities, unless the broker shares out their keys
 	since    time.Time
 	types    atomic.Pointer[[]string]
 	feeds    map[Queue]*feed // guarded by the broker's turn
@@ -51,6 +52,12 @@ func (b *Broker) Listen(ctx context.Context, e transport.Endpoint, consumer tran
 	}
 	l := &listener{broker: b, endpoint: e, consumer: consumer, since: time.Now(), feeds: map[Queue]*feed{}, endSearch: func() {}}
 	l.types.Store(&e.Types)
+	if e.Keyed && !b.profile.SharesKeys {
+		var err error
+		if l.seat, err = l.startSeat(ctx); err != nil {
+			return nil, err
+		}
+	}
 	b.mu.Lock()
 	b.listeners[l] = struct{}{}
 	b.mu.Unlock()
@@ -68,6 +75,9 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 	b := l.broker
 	b.turn.Lock()
 	defer b.turn.Unlock()
+	if err := l.checkOneQueue(types); err != nil {
+		return err
+	}
 	l.types.Store(&types)
 	if err := b.openInbox(ctx); err != nil {
 		return err
@@ -177,7 +187,7 @@ func (l *listener) consume(ctx context.Context, q, source Queue, handles string)
 	if e.Delayed && e.Prefetch == 0 { // they wait in the mailbox
 		prefetch = min(prefetch+4*spare, 65535)
 	}
-	f, err := l.broker.startFeed(ctx, q, source, fetching{prefetch, e.Prefetch != 0}, func(ctx context.Context, h *hold) error {
+	f, err := l.broker.startFeed(ctx, q, source, fetching{prefetch, e.Prefetch != 0, l.seat}, func(ctx context.Context, h *hold) error {
 		if l.isCopy(h, handles) {
 			return nil
 		}
@@ -188,9 +198,6 @@ func (l *listener) consume(ctx context.Context, q, source Queue, handles string)
 	}
 	return err
 }
-
-// Owns is always true: a node learns that its keys have been elsewhere as it gets them back.
-func (*listener) Owns(string, string) bool { return true }
 
 // Withdraw stops the inbox from keeping messages for a subscription that has been stopped for good.
 func (l *listener) Withdraw(ctx context.Context, forGood bool) {
@@ -208,6 +215,9 @@ func (l *listener) Close(*transport.RemoteError) {
 	feeds := l.leave(ctx)
 	withdraw(ctx, feeds)
 	finish(ctx, feeds)
+	if l.seat != nil {
+		l.seat.leave(ctx)
+	}
 }
 
 func (l *listener) leave(ctx context.Context) []*feed {
@@ -218,6 +228,9 @@ func (l *listener) leave(ctx context.Context) []*feed {
 	delete(b.listeners, l)
 	b.mu.Unlock()
 	l.endSearch()
+	if l.seat != nil {
+		l.seat.withdraw()
+	}
 	for _, f := range l.feeds {
 		f.stop()
 	}

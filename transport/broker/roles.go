@@ -7,4 +7,12 @@ import "strings"
 func (q Queue) ForHandler() bool { return strings.HasPrefix(q.Name, handlerPrefix) }
 
 // IsRoster reports whether a letter box is the roster, which is small enough for a driver to keep a copy of.
-func IsRoster(box string) bool { return strings.HasSuffix(box, ".roster") }
+func IsRoster(box string) bool { return strings.HasSuffix(box, rosterSuffix) }
+
+const rosterSuffix = ".roster"
+
+// RosterBox returns the name of the roster, as the driver is given it.
+func (b *Broker) RosterBox() string { return b.prefix + rosterSuffix }
+
+// LetterBox returns the name of the box of dead letters, as the driver is given it.
+func (b *Broker) LetterBox() string { return b.prefix + ".dead" }

@@ -26,7 +26,10 @@ type session struct {
 	intake    context.Context
 	pause     context.CancelFunc
 	wantsRoom atomic.Bool // some of its messages wait for room in a mailbox
-	moved     atomic.Bool // keys may have been elsewhere since the last delivery
+
+	seated    *tenure   // of the seat under which it runs, if any
+	exclusive Exclusive // nil unless the consumer is one
+	renewals  sync.WaitGroup
 
 	toMove  chan struct{}                // enough messages wait for some to be moved
 	stuckAt atomic.Pointer[roster.Claim] // set if a handler has paused it for a node that takes this
@@ -41,6 +44,7 @@ type session struct {
 
 	mu       sync.Mutex
 	holds    map[*hold]struct{}
+	shares   map[any]share
 	room     room
 	serial   uint64
 	open     int     // holds that are neither acknowledged nor released
@@ -61,6 +65,8 @@ type hold struct {
 	acked   chan struct{} // of a suspect; closed when the hold has gone
 	blame   int           // of a suspect; the session's turn guards it
 
+	tenure *tenure // of a message for Entities; set before a mailbox has it
+
 	cameBefore  bool // to its main queue's consumers, before it was moved
 	isUnmovable bool // it is too large for a side queue; the session's turn guards it
 
@@ -79,12 +85,15 @@ func newSession(f *feed) *session {
 	s.ctx, s.fail = context.WithCancelCause(f.ctx)
 	s.intake, s.pause = context.WithCancel(s.ctx)
 	s.ackTimer = time.NewTimer(gatherAcks)
-	s.moved.Store(true)
+	s.shares = map[any]share{}
 	return s
 }
 
 // run returns when the session has failed, or its intake has ended and nothing is left to wait for.
 func (s *session) run() error {
+	if s.seated != nil {
+		defer context.AfterFunc(s.seated.ctx, func() { s.fail(errNotOwner) })()
+	}
 	var tasks, mover sync.WaitGroup
 	mover.Go(s.keepMoving)
 	tasks.Go(s.acknowledge)
@@ -113,6 +122,7 @@ func (s *session) run() error {
 	revoke := s.dropAll(s.left)
 	s.mu.Unlock()
 	revoke() // now, since an Ack may take its time to fail
+	s.vacate()
 	tasks.Wait()
 	return context.Cause(s.ctx)
 }
@@ -327,16 +337,18 @@ func (s *session) keep() {
 
 const maxLosses = 1000 // during one Receive
 
-func (s *session) lose(which func(any) bool) {
-	s.moved.Store(true)
+// takeBack revokes the messages that match, and returns their shares.
+func (s *session) takeBack(which func(any) bool) []share {
 	s.mu.Lock()
 	if s.losses = append(s.losses, which); len(s.losses) > maxLosses {
 		s.fail(errors.New("the broker keeps taking messages back"))
 	}
 	revoke := s.dropAll(slices.DeleteFunc(s.inOrder(), func(h *hold) bool { return !which(h.Token) }))
+	shares := s.takeShares(which)
 	s.mu.Unlock()
 	revoke()
 	wait.Poke(s.feed.news) // some may have been waiting
+	return shares
 }
 
 // dropAll forgets holds, with the lock held. Its result takes them out of their

@@ -27,9 +27,9 @@ func (q Queue) String() string {
 	return fmt.Sprintf("queue %q of topic %q", q.Name, q.Topic)
 }
 
-func (b *Broker) letterBox() Queue { return Queue{Topic: b.prefix + ".dead"} }
+func (b *Broker) letterBox() Queue { return Queue{Topic: b.LetterBox()} }
 
-func (b *Broker) rosterBox() Queue { return Queue{Topic: b.prefix + ".roster"} }
+func (b *Broker) rosterBox() Queue { return Queue{Topic: b.RosterBox()} }
 
 func (b *Broker) inboxOf(node string) Queue {
 	return Queue{Topic: b.prefix + ".node." + node, Name: inboxQueue, Ordered: b.profile.Features.Order, Sole: true}
@@ -55,10 +55,10 @@ func isReserved(subscription string) bool {
 	return strings.HasPrefix(subscription, handlerPrefix) || strings.HasPrefix(subscription, broadcastPrefix)
 }
 
-// checkTopics refuses those of the inboxes, the replies, the side queues, the dead letters and the roster.
+// checkTopics refuses those of the inboxes, the replies, the seats, the side queues, the dead letters and the roster.
 func (b *Broker) checkTopics(topics ...string) error {
 	for _, topic := range topics {
-		if rest, ok := strings.CutPrefix(topic, b.prefix); ok && (strings.HasPrefix(rest, ".node.") || strings.HasPrefix(rest, ".reply.") || b.isSide(topic) || rest == ".dead" || rest == ".roster") {
+		if rest, ok := strings.CutPrefix(topic, b.prefix); ok && (strings.HasPrefix(rest, ".node.") || strings.HasPrefix(rest, ".reply.") || strings.HasPrefix(rest, seatInfix) || b.isSide(topic) || topic == b.LetterBox() || topic == b.RosterBox()) {
 			return b.invalidf("topic %q is kept for the system's own use; choose another, or another Prefix", topic)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/mailroom/mailroom/transport/broker"
 )
@@ -136,6 +137,12 @@ func (s *session) Keep(ctx context.Context, _ []any) error {
 		return context.Cause(s.ctx)
 	}
 	return s.roster.beat(ctx, !s.declared.Ordered && s.receiving.Load())
+}
+
+// Assure sends a heartbeat. The server publishes a silent member's will after more than its keep-alive.
+func (s *session) Assure(ctx context.Context) (broker.Assurance, error) {
+	a := broker.Assurance{Lasts: min(s.roster.deadline, keepAlive*time.Second), EndsWithConnection: true}
+	return a, cmp.Or(s.roster.beat(ctx, false), context.Cause(s.ctx))
 }
 
 // Close leaves the roster last, so that the next leader finds the sessions free.

@@ -29,12 +29,15 @@ const (
 func TestMain(m *testing.M) {
 	if port, err := strconv.Atoi(os.Getenv(portVariable)); err == nil {
 		check.Must(natsd.NewServer(serverOptions(port, "store"))).Start()
-		for parent := os.Getppid(); os.Getppid() == parent; { // a test that times out kills nothing
-			time.Sleep(time.Second)
-		}
+	} else if dir := os.Getenv(frozenDir); dir != "" {
+		runCounters(countingNode(server(os.Getenv(frozenServer))), dir)
+	} else {
+		m.Run()
 		return
 	}
-	m.Run()
+	for parent := os.Getppid(); os.Getppid() == parent; { // a test that times out kills nothing
+		time.Sleep(time.Second)
+	}
 }
 
 func serverOptions(port int, dir string) *natsd.Options {

@@ -209,6 +209,21 @@ func (s *session) Keep(ctx context.Context, _ []any) error {
 	return err
 }
 
+// Assure renews the pin. The server also takes a request with one that has run out, so it then asks whose the pin is.
+func (s *session) Assure(ctx context.Context) (broker.Assurance, error) {
+	_, pin := s.holding()
+	if err := s.probe(ctx, s.during, pin); err != nil {
+		return broker.Assurance{}, err
+	}
+	info, err := s.info(ctx)
+	if err != nil {
+		return broker.Assurance{}, err
+	} else if !slices.ContainsFunc(info.PriorityGroups, func(g jetstream.PriorityGroupState) bool { return g.PinnedClientID == pin }) {
+		return broker.Assurance{}, errUnpinned
+	}
+	return broker.Assurance{Lasts: min(s.Deadline, info.Config.PinnedTTL)}, nil
+}
+
 func (s *session) Close(ctx context.Context, _ []any) error {
 	s.withdraw()
 	defer s.sub.Unsubscribe() //nolint:errcheck // it fails only if that is done already

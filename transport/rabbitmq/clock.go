@@ -19,7 +19,7 @@ const readingLimit = 2 * time.Second
 // followClock reads the server's clock, and keeps d.clock in step with it. Until a reading
 // succeeds, requests go unstamped and are taken to be new, which drops none that is live.
 func (d *driver) followClock(ctx context.Context, b *broker.Broker) {
-	queue := nameOf(b.Prefix()+".roster") + "::" + rand.Text()[:12]
+	queue := nameOf(b.RosterBox()) + "::" + rand.Text()[:12]
 	source := func(ctx context.Context) (time.Time, error) {
 		ctx, cancel := context.WithTimeout(ctx, readingLimit)
 		defer cancel()

@@ -16,6 +16,9 @@ import (
 
 const minHeartbeat = 5 * time.Second // a shorter one takes a busy peer for dead
 
+// maxTerm limits how long the Entities of a node that has died wait for another.
+const maxTerm = 10 * time.Second
+
 var errCancelled = errors.New("the server cancelled the consumer; its queue may have been deleted")
 
 // session is a channel, with one consumer at a time. Its tokens are delivery tags.
@@ -199,6 +202,18 @@ func (s *session) Keep(context.Context, []any) error {
 		return cmp.Or[error](context.Cause(s.live), amqp.ErrClosed)
 	}
 	return context.Cause(s.live)
+}
+
+// Assure makes a round trip on the consumer's connection, which the server then keeps for two heartbeats or more.
+func (s *session) Assure(ctx context.Context) (broker.Assurance, error) {
+	a := broker.Assurance{Lasts: min(cmp.Or(s.ch.conn.Config.Heartbeat, maxTerm), maxTerm), EndsWithConnection: true}
+	return a, s.link.run(ctx, func() error {
+		ch, err := s.ch.conn.open()
+		if err != nil {
+			return err
+		}
+		return cmp.Or(ch.Close(), context.Cause(s.live))
+	})
 }
 
 // Close gives messages back by closing the channel, which puts them at the head of

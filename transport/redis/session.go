@@ -135,6 +135,11 @@ func (s *session) Keep(ctx context.Context, tokens []any) error {
 	return classify(trimScript.Run(ctx, s.client, s.keys, s.queue.Name).Err())
 }
 
+// Assure renews the group's owner key.
+func (s *session) Assure(ctx context.Context) (broker.Assurance, error) {
+	return broker.Assurance{Lasts: s.Deadline}, s.renew(ctx, nil)
+}
+
 // renew keeps entries from other consumers, and tells the Broker of those that have gone to one.
 func (s *session) renew(ctx context.Context, held []*token) error {
 	args := []any{s.queue.Name, s.name, s.owns.Load(), s.Deadline.Milliseconds(), expiryOf(s.queue), s.queue.Sole, s.batchExpiry()}

@@ -12,7 +12,7 @@ const MaxSize = maxSize
 
 func NewDriver(config aws.Config) broker.Driver {
 	d := newDriver(config)
-	d.roster = "mailroom" + rosterSuffix
+	d.roster = "mailroom.roster"
 	d.letters, d.reportDropped = "mailroom.dead", func(context.Context, broker.Queue, string) error { return nil }
 	return d
 }

@@ -3,7 +3,6 @@ package sqs
 import (
 	"cmp"
 	"context"
-	"encoding/base64"
 	"errors"
 	"fmt"
 	"maps"
@@ -16,11 +15,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 	"github.com/google/uuid"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
-	"github.com/mailroom/mailroom/internal/wire"
-	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/broker"
 )
 
@@ -43,8 +39,6 @@ const (
 	// pastMark ends the content type of a copy, and is followed by a query. It begins as a
 	// delay does, so a build that does not know it takes it for a delay of nothing.
 	pastMark = delayMark + "0;mailroom-past="
-
-	letterHeader = "mailroom-letter" // as the Broker reads it
 )
 
 // deliveryOf reads a message, with the ID, age and deliveries of the one that it is a copy of.
@@ -184,18 +178,9 @@ func (s *session) bury(ctx context.Context, a *aging) error {
 	if a.serial == "" {
 		a.serial = uuid.Must(uuid.NewV7()).String()
 	}
-	q, d := s.of, deliveryOf(a.message, time.Now())
-	cause := &transport.RemoteError{Node: s.Node, Text: "it has waited for 13 days, and SQS deletes a message after 14; replay it once its key can move"}
-	letter := &wire.BrokerLetter{
-		Actor: []byte(s.actor()), Ending: &wire.Ending{Error: wire.ErrorOf(cause), Node: s.Node}, UnixNanos: time.Now().UnixNano(),
-		Topic: []byte(q.Topic), Queue: []byte(q.Name), Ordered: q.Ordered, Temporary: q.Temporary, Sole: q.Sole,
-		ContentType: []byte(d.ContentType), Id: []byte(d.ID), Key: []byte(a.message.Attributes["MessageGroupId"]),
-	}
-	for name, value := range d.Headers {
-		letter.Headers = append(letter.Headers, []byte(name), []byte(value))
-	}
-	data, _ := proto.Marshal(letter) // it fails only for a node name that is not UTF-8, and then gives what it has
-	r := broker.Record{Body: d.Body, Headers: map[string]string{broker.SerialHeader: a.serial, letterHeader: base64.RawURLEncoding.EncodeToString(data)}}
+	d := deliveryOf(a.message, time.Now())
+	d.Key = a.message.Attributes["MessageGroupId"]
+	r := broker.LetterFor(s.of, s.Node, d, a.serial, "it has waited for 13 days, and SQS deletes a message after 14; replay it once its key can move")
 	err := s.driver.PutLetter(ctx, s.driver.letters, r)
 	if errors.Is(err, broker.ErrNotFound) && !s.driver.manual {
 		if err = s.driver.DeclareLetters(ctx, s.driver.letters); err == nil {
@@ -206,12 +191,4 @@ func (s *session) bury(ctx context.Context, a *aging) error {
 		return fmt.Errorf("the SQS queue %s does not exist", queueName(boxOf(s.driver.letters)))
 	}
 	return err
-}
-
-// actor returns the name of the queue or, for EveryNode, of its subscription, which a replay goes by.
-func (s *session) actor() string {
-	if s.of.Temporary {
-		return strings.TrimPrefix(s.of.Name, "node."+s.Node+".")
-	}
-	return s.of.Name
 }

@@ -8,8 +8,6 @@ import (
 	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
-const rosterSuffix = ".roster"
-
 // rosterLease suits a roster that one node holds at a time, for one round trip.
 const rosterLease = 5 * time.Second
 

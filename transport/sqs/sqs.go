@@ -46,7 +46,7 @@ func Open(ctx context.Context, config aws.Config, opts ...broker.Option) (*broke
 	if err != nil {
 		return nil, err
 	}
-	d.roster, d.letters, d.manual, d.reportDropped = b.Prefix()+rosterSuffix, b.Prefix()+".dead", b.ManualTopology(), b.ReportDropped
+	d.roster, d.letters, d.manual, d.reportDropped = b.RosterBox(), b.LetterBox(), b.ManualTopology(), b.ReportDropped
 	b.Upkeep("renewing the dead letters", renewInterval, func(ctx context.Context) error { return d.renewLetters(ctx, d.letters) })
 	if !d.manual {
 		b.Upkeep("removing the queues of nodes that have died", sweepInterval, d.sweep)

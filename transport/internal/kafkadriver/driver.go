@@ -112,14 +112,14 @@ func open(ctx context.Context, s Service, opts ...broker.Option) (*driver, error
 		return nil, errors.Join(fmt.Errorf("%w: %s: %w", broker.ErrUnavailable, s.Name, err), d.Close())
 	}
 	bus, err := broker.New(d, broker.Profile{
-		Name: s.Name, HeaderPrefix: prefix, MaxSize: s.MaxSize,
+		Name: s.Name, HeaderPrefix: prefix, MaxSize: s.MaxSize, SharesKeys: true,
 		MinDeadline: 6 * time.Second, // the least session timeout that a broker takes by default
 		Features:    transport.Features{Order: true, AnyKey: true, Entities: true},
 	}, opts...)
 	if err != nil {
 		return nil, err
 	}
-	d.bus, d.deadTopic, d.rosterTopic = bus, d.Spell(bus.Prefix()+".dead"), d.Spell(bus.Prefix()+".roster")
+	d.bus, d.deadTopic, d.rosterTopic = bus, d.Spell(bus.LetterBox()), d.Spell(bus.RosterBox())
 	return d, nil
 }
 

@@ -50,11 +50,7 @@ func (s *session) gained(ctx context.Context, client *kgo.Client, resp *kmsg.Off
 	}
 	s.mu.Lock()
 	maps.Copy(s.ledgers, gains)
-	mayBeBack := s.released
 	s.mu.Unlock()
-	if mayBeBack { // so what entities remember may be stale
-		s.lose(nil)
-	}
 	s.commitDirty(client) // which tells the next consumer if this one dies
 	return nil
 }
@@ -83,7 +79,7 @@ func (s *session) revoked(_ context.Context, client *kgo.Client, topics map[stri
 	s.turn.Lock()
 	defer s.turn.Unlock()
 	if ledgers := s.release(partitions); len(ledgers) > 0 {
-		s.lose(slices.Collect(maps.Values(ledgers)))
+		s.Cede(isOf(slices.Collect(maps.Values(ledgers))))
 		if s.commit(client, ledgers, true) == nil { // a failure only repeats messages
 			ctx, cancel := context.WithTimeout(s.ctx, s.Deadline/6)
 			defer cancel()
@@ -148,7 +144,7 @@ func (s *session) release(partitions []int32) map[int32]*ledger {
 	ledgers := map[int32]*ledger{}
 	for _, p := range partitions {
 		if l := s.ledgers[p]; l != nil {
-			ledgers[p], s.released = l, true
+			ledgers[p] = l
 			delete(s.ledgers, p)
 		}
 	}

@@ -56,7 +56,7 @@ func (d *driver) deliveryOf(in *kgo.Record, from *ledger) broker.Delivery {
 			in.Headers[i] = d.Header(h)
 		}
 	}
-	out := broker.Delivery{Record: fromKafka(in), Token: token{from, in.Offset}, Count: 1}
+	out := broker.Delivery{Record: fromKafka(in), Token: token{from, in.Offset}, Share: from, Count: 1}
 	if in.Offset < from.seen {
 		out.Count = 2
 	}

@@ -35,7 +35,7 @@ type session struct {
 
 	mu       sync.Mutex
 	ledgers  map[int32]*ledger // of the partitions that it has
-	released bool              // it has given up some
+	stableAt time.Time         // no rebalance that it has yet to join began before then
 	failure  error
 }
 
@@ -57,7 +57,7 @@ func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumpti
 	d.startMaintenance()
 	c.Deadline = min(c.Deadline, d.MaxSession)
 	s := &session{
-		Consumption: c, driver: d, queue: q, topic: topic, topicID: described.TopicID, ledgers: map[int32]*ledger{},
+		Consumption: c, driver: d, queue: q, topic: topic, topicID: described.TopicID, ledgers: map[int32]*ledger{}, stableAt: time.Now(),
 		closing: make(chan struct{}), toCommit: make(chan struct{}, 1), acked: make(chan struct{}, 1),
 	}
 	s.ctx, s.kill = context.WithCancel(context.Background())
@@ -66,7 +66,7 @@ func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumpti
 		kgo.WithContext(s.ctx), kgo.ConsumerGroup(d.groupOf(q)), kgo.ConsumeTopics(topic), kgo.DisableAutoCommit(),
 		kgo.Balancers(kgo.CooperativeStickyBalancer()), kgo.BlockRebalanceOnPoll(),
 		kgo.KeepControlRecords(), // or the end of a transaction would look like a message that is still to come
-		kgo.SessionTimeout(c.Deadline), kgo.HeartbeatInterval(min(c.Deadline/10, 3*time.Second)), kgo.RebalanceTimeout(max(2*c.Deadline, time.Minute)),
+		kgo.SessionTimeout(c.Deadline), kgo.HeartbeatInterval(min(c.Deadline/10, 3*time.Second)), kgo.RebalanceTimeout(s.rebalanceTimeout()),
 		kgo.OnOffsetsFetched(s.gained), kgo.OnPartitionsRevoked(s.revoked), kgo.OnPartitionsLost(s.lost),
 	})...)
 	if err != nil {
@@ -131,11 +131,13 @@ func (s *session) passGaps(ctx context.Context, fetches kgo.Fetches) (err error)
 	return err
 }
 
-func (s *session) lose(ledgers []*ledger) {
-	s.Lose(func(t any) bool {
+func (s *session) lose(ledgers []*ledger) { s.Lose(isOf(ledgers)) }
+
+func isOf(ledgers []*ledger) func(any) bool {
+	return func(t any) bool {
 		mine, _ := t.(token)
 		return slices.Contains(ledgers, mine.ledger)
-	})
+	}
 }
 
 func (s *session) Ack(_ context.Context, tokens []any) error {
