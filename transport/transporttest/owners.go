@@ -24,6 +24,7 @@ func ownerCases() []testCase {
 		{"OwnerThroughARename", ownerThroughARename},
 		{"OwnerGetsWhatIsSentToAnotherNode", ownerGetsWhatIsSentToAnotherNode},
 		{"OwnerIsReachedByEveryCall", ownerIsReachedByEveryCall},
+		{"OwnerNeedsOneRouteAndOneKey", ownerNeedsOneRouteAndOneKey},
 	}
 }
 
@@ -160,8 +161,8 @@ func ownerThatIsCutOffStops(w *world) {
 	second.creditAll(actors.Confirm())
 	first.Crash()
 	w.await("the entities to stop, with no further message", b.isEmpty)
+	second.creditAll() // which arrive while the Entities are being registered
 	w.ok(openAccounts[credit](b, second))
-	second.creditAll()
 	b.reaches(2 * keys)
 }
 
@@ -257,4 +258,16 @@ func ownerIsReachedByEveryCall(w *world) {
 	w.ok(openAccounts[command](b, next))
 	b.reaches(3)
 	check.True(w.T, register[debit](next, "debit") != nil, "a command with no Key was accepted")
+}
+
+func ownerNeedsOneRouteAndOneKey(w *world) {
+	b, mixed := newBank(w), w.withCredits("a", "credit")
+	check.OK(w.T, actors.Register[debit](mixed.System, w.name("debit"), actors.Key(debit.account)))
+	check.Says(w.T, check.Err(openAccounts[command](b, mixed)), "different routes")
+
+	n := w.start("b")
+	check.OK(w.T, register[debit](n, "debit", actors.Key(func(debit) string { return "other" })))
+	w.ok(openAccounts[debit](b, n))
+	check.Says(w.T, actors.Send(w.Context(), n.System, debit{"k0"}, actors.Confirm()), "give both the same function")
+	check.Equal(w.T, b.handled.Load(), 0)
 }
