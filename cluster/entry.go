@@ -209,9 +209,8 @@ func (n *Node) finish(e *entry, result transport.Result, err error) {
 	if e.isRekeyed {
 		e.group.rekeyed--
 	}
-	if w := e.waiter; e.want != transport.Nothing {
-		w.result, w.err = result, err
-		close(w.done)
+	if e.want != transport.Nothing {
+		e.waiter.finish(result, err)
 	}
 	if e.waiter != nil {
 		e.waiter.entry, e.waiter.placedAt = nil, nil

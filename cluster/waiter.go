@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -30,6 +31,8 @@ type waiter struct {
 	timeLimit  time.Duration  // sets the deadline at its acceptance
 	held       transport.Held // if the message is in a mailbox of this node
 	hasGivenUp bool
+	isAsleep   atomic.Bool
+	wokenBy    *sender // which waits for it to run
 }
 
 // await has the entry's sender wait for room.
@@ -78,6 +81,8 @@ func (w *waiter) Accepted(ctx context.Context, stall time.Duration) error {
 }
 
 func (w *waiter) Outcome(ctx context.Context) (transport.Result, error) {
+	defer w.wake()
+	w.isAsleep.Store(true)
 	select {
 	case <-w.done:
 		return w.result, w.err
@@ -90,6 +95,22 @@ func (w *waiter) Outcome(ctx context.Context) (transport.Result, error) {
 		return w.result, w.err
 	}
 	return transport.Result{}, w.giveUp(ctx.Err())
+}
+
+func (w *waiter) wake() {
+	if w.wokenBy != nil {
+		w.wokenBy.Woken()
+	}
+}
+
+// finish gives it its outcome.
+func (w *waiter) finish(result transport.Result, err error) {
+	if inst := w.placedAt; inst != nil && inst.listener == nil && !w.hasGivenUp && w.isAsleep.Load() {
+		w.wokenBy = inst.peer.out
+		w.wokenBy.Waking()
+	}
+	w.result, w.err = result, err
+	close(w.done)
 }
 
 // giveUp ends a request, or a kept message that can be sent again, if that has not left. Any other message goes on.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"runtime/debug"
+	"sync"
 	"time"
 )
 
@@ -50,25 +51,37 @@ func Call(fn func() error) (err error) {
 
 // Go runs fn on a new goroutine, and gives done its result however it ends.
 func Go(fn func() error, done func(error)) {
-	go func() {
-		var err error
-		returned := false
-		defer func() {
-			if !returned {
-				err = Recovered(recover())
-			}
-			done(err)
-		}()
-		err = Checked(fn())
-		returned = true
+	go run(fn, done)
+}
+
+func run(fn func() error, done func(error)) {
+	var err error
+	returned := false
+	defer func() {
+		if !returned {
+			err = Recovered(recover())
+		}
+		done(err)
 	}()
+	err = Checked(fn())
+	returned = true
 }
 
 // Isolate is Call that also survives runtime.Goexit, at the price of a goroutine.
 func Isolate(fn func() error) error {
-	result := make(chan error, 1)
-	Go(fn, func(err error) { result <- err })
-	return <-result
+	var result struct {
+		sync.WaitGroup
+		err error
+	}
+	result.Add(1)
+	go func() {
+		run(fn, func(err error) {
+			result.err = err
+			result.Done()
+		})
+	}()
+	result.Wait()
+	return result.err
 }
 
 // bookkeepingLimit bounds one call to a receipt, a dead-letter store or a Close hook.

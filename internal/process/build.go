@@ -72,7 +72,7 @@ func (p *Process) release() { p.change(func() { p.control = nil }) }
 
 // build starts a new incarnation. The caller has the actor to itself.
 func (p *Process) build(task *message.Context) error {
-	in := &Incarnation{process: p}
+	in := p.newIncarnation()
 	p.mu.Lock()
 	if p.isClosed {
 		defer p.mu.Unlock()
@@ -103,6 +103,14 @@ func (p *Process) build(task *message.Context) error {
 		p.more.failures = 0
 	}
 	return nil
+}
+
+func (p *Process) newIncarnation() *Incarnation {
+	if e := p.entity; e != nil && e.first.process == nil {
+		e.first.process = p
+		return &e.first
+	}
+	return &Incarnation{process: p}
 }
 
 // call runs create or the stop hook, as a part of task.

@@ -29,6 +29,7 @@ type EntitySet struct {
 // entity is found through its key, which its mailbox keeps for it.
 type entity struct {
 	Process
+	first Incarnation // beside the rest, since a message reads both; another is made only if create has failed
 	set   *EntitySet
 	key   *message.Key
 	lease *message.Lease // nil if no other process could run it

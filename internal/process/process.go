@@ -156,15 +156,17 @@ func (p *Process) change(fn func()) {
 // unlockAndAct releases the lock after a change. It passes the new state on to the
 // mailbox, makes the actor again if that is due, and wakes whoever waits.
 func (p *Process) unlockAndAct() {
-	defer p.mu.Unlock()
-	p.setMailboxState()
-	if p.current == nil && p.ownsMailbox() {
-		p.rebuildIfDue()
+	if p.ownsMailbox() {
+		p.setMailboxState()
+		if p.current == nil {
+			p.rebuildIfDue()
+		}
 	}
 	if p.more != nil {
 		p.noteWork()
 		p.signal()
 	}
+	p.mu.Unlock()
 }
 
 func (p *Process) setMailboxState() {

@@ -19,8 +19,9 @@ type spawner struct {
 	system *actor.ActorSystem
 	props  *actor.Props // one for all, since each costs a quarter of an idle actor
 
-	mu   sync.Mutex
-	next *protoProcess // hands the mailbox to props, whose producer takes no argument
+	mu     sync.Mutex
+	next   *protoProcess // hands the mailbox to props, whose producer takes no argument
+	parent parentContext
 }
 
 func (s *spawner) init(host *actor.ActorSystem) {
@@ -38,16 +39,16 @@ func (s *spawner) init(host *actor.ActorSystem) {
 // spawn does not tell the parent's context of the child: protoactor would stop
 // children all at once and in no order, so the tree keeps that list.
 func (s *spawner) spawn(p *Process) error {
-	id, parent := "mailroom", parentContext{SpawnerContext: s.system.Root}
+	prefix, parent := "mailroom", (*actor.PID)(nil)
 	if p.parent != nil {
-		id, parent.pid = "mailroom/"+p.def.Name, p.parent.PID()
+		prefix, parent = "mailroom/", p.parent.PID()
 	}
-	id += s.system.ProcessRegistry.NextId() // a PID is never used again, though a name is
+	id := prefix + p.def.Name + s.system.ProcessRegistry.NextId() // a PID is never used again, though a name is
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.next = &p.def.proto
-	pid, err := actor.DefaultSpawner(s.system, id, s.props, parent)
+	s.next, s.parent = &p.def.proto, parentContext{s.system.Root, parent}
+	pid, err := actor.DefaultSpawner(s.system, id, s.props, &s.parent)
 	s.next, p.def.proto.pid = nil, pid
 	if err != nil {
 		return fmt.Errorf("mailroom: making the process of %q: %w", p.def.Name, err)
@@ -132,21 +133,18 @@ func (pp *protoProcess) suspend(on bool) {
 func (pp *protoProcess) do(fn func()) {
 	pp.mu.Lock()
 	defer pp.mu.Unlock()
-	pp.queue = append(pp.queue, fn)
 	if pp.isInvoking {
+		pp.queue = append(pp.queue, fn)
 		return
 	}
-	pp.isInvoking = true
-	for len(pp.queue) > 0 {
-		batch := pp.queue
-		pp.queue = nil
+	for pp.isInvoking = true; ; fn, pp.queue = pp.queue[0], pp.queue[1:] {
 		pp.mu.Unlock()
-		for _, fn := range batch {
-			fn()
+		fn()
+		if pp.mu.Lock(); len(pp.queue) == 0 {
+			pp.queue, pp.isInvoking = nil, false
+			return
 		}
-		pp.mu.Lock()
 	}
-	pp.isInvoking = false
 }
 
 // escalate suspends the process, and sends the fault to the parent's strategy.

@@ -3,6 +3,7 @@ package session
 import (
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"github.com/mailroom/mailroom/internal/wire"
 )
@@ -40,6 +41,9 @@ type Outbound[M any] struct {
 	lastIndex uint64
 	lastReply Kind
 	unsettled unsettled[M]
+
+	waking    atomic.Int32 // senders that have their results, and have yet to run
+	owesWrite atomic.Bool
 }
 
 type stream struct {
@@ -58,11 +62,30 @@ func NewOutbound[M any](lock sync.Locker, sender Sender[M], spare *Buffers) *Out
 // frame returns the one to append an item of about this size to.
 func (o *Outbound[M]) frame(size int) *frame {
 	if len(o.backlog.frames) == 0 {
-		o.poke()
+		o.owesWrite.Store(true)
+		o.wakeWriter()
 	}
 	f := o.backlog.last(size)
 	f.endTag = o.unsettled.end
 	return f
+}
+
+// Go runs a goroutine that has just been woken ahead of those that were ready before it. So if one frame of results wakes
+// many senders, the writer would run after each, and write its next message alone. Instead it takes its turn behind them.
+
+// Waking says that a sender has been given its result, and will call Woken.
+func (o *Outbound[M]) Waking() { o.waking.Add(1) }
+
+// Woken needs no lock.
+func (o *Outbound[M]) Woken() {
+	o.waking.Add(-1)
+	o.wakeWriter()
+}
+
+func (o *Outbound[M]) wakeWriter() {
+	if o.waking.Load() == 0 && o.owesWrite.Swap(false) {
+		o.poke()
+	}
 }
 
 // Send copies a message and its record, and returns its tag.
