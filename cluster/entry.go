@@ -118,6 +118,7 @@ func (n *Node) apply(m *message, record session.Record, r *session.Result) {
 		g.rekeyed++
 		g.occupy(e)
 	default:
+		e.instance.returnedAt = time.Now()
 		ks.isReturning, e.mayHaveRun = true, e.mayHaveRun || r.Ending != session.Moved
 		if ks.claim == 0 && (e.isAwaited() || !e.isRequest()) {
 			e.instance.shunned = time.Now().Add(shunFor)
@@ -130,7 +131,7 @@ func (n *Node) apply(m *message, record session.Record, r *session.Result) {
 func (n *Node) failOver(m *message, record session.Record, hasLeft bool, cause error) {
 	e := new(entry)
 	e.returned(m, record)
-	e.mayHaveRun = e.mayHaveRun || hasLeft
+	e.mayHaveRun = e.mayHaveRun || hasLeft || n.isClosed // a node that is leaving still writes its frames
 	if pinned := e.group.pinned; !n.isClosed && (hasLeft && (e.isAwaited() || pinned != nil) || pinned != nil && pinned.gone) {
 		n.fail(e, cause)
 	} else {

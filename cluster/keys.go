@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster/internal/session"
@@ -62,7 +63,7 @@ func (ks *keyState) goTo(inst *instance, claim uint64) bool {
 		if ks.at != inst || ks.isReturning || (claim == 0) != (ks.claim == 0) {
 			return false
 		}
-	case ks.isReturning && ks.at == inst && ks.claim == claim && claim != 0:
+	case ks.isReturning && ks.at == inst && ks.claim == claim && claim != 0 && time.Since(inst.returnedAt) < shunFor:
 		return false // the news that it has given the key up is on its way
 	default:
 		ks.at, ks.claim, ks.isReturning = inst, claim, false

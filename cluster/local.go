@@ -55,6 +55,7 @@ func (s *stay) Move(m transport.Message) (transport.Sending, error) {
 	e := new(entry)
 	e.read(g, &m)
 	e.keyState, e.order, s.keyState.isReturning = s.keyState, s.order, true
+	s.keyState.at.returnedAt = time.Now()
 	n.accept(e)
 	g.occupy(e)
 	e.keyState.hold(e)

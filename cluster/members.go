@@ -2,23 +2,18 @@ package cluster
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log"
 	"log/slog"
 	"maps"
 	"slices"
-	"sync"
-	"syscall"
 	"time"
 
 	"github.com/google/uuid"
 	"github.com/hashicorp/memberlist"
 
 	"github.com/mailroom/mailroom/actors"
-	"github.com/mailroom/mailroom/internal/wire"
 )
 
 // Member is one node of the cluster.
@@ -48,7 +43,6 @@ const (
 const (
 	maxEvents   = 10_000
 	maxPeers    = 10_000
-	rejoinEvery = 2 * time.Second
 	rememberFor = time.Hour // a lost member, or an absent subscription
 )
 
@@ -138,98 +132,6 @@ func (g *gossip) NotifyLeave(m *memberlist.Node) {
 }
 
 func (*gossip) NotifyUpdate(*memberlist.Node) {}
-
-// joinSeeds makes the first contact, and fails only if a seed rejects this node.
-func (n *Node) joinSeeds(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, rejoinEvery) // a slower one is left to rejoin
-	defer cancel()
-	return n.contact(ctx, time.Now(), n.seedAddrs(ctx), nil)
-}
-
-func (n *Node) seedAddrs(ctx context.Context) (addrs []string) {
-	for _, seed := range n.cfg.Seeds {
-		resolved, _ := resolve(ctx, n.net.host, seed, n.net.addr.Port()) // a name may not exist yet
-		for _, addr := range resolved {
-			addrs = append(addrs, addr.String())
-		}
-	}
-	return addrs
-}
-
-// contact joins the gossip of each address that is not known, and returns the rejections. The search for those began then.
-func (n *Node) contact(ctx context.Context, began time.Time, addrs []string, known map[string]bool) error {
-	addrs = slices.Compact(slices.Sorted(slices.Values(addrs)))
-	answered, silent := 1, 0
-	errs, places := make([]error, len(addrs)), make(chan struct{}, 32)
-	var tries sync.WaitGroup
-	for i, addr := range addrs {
-		if addr == n.Addr() {
-			continue
-		} else if known[addr] {
-			n.mu.Lock()
-			answered++
-			n.mu.Unlock()
-			continue
-		}
-		places <- struct{}{}
-		tries.Go(func() {
-			defer func() { <-places }()
-			// memberlist keeps only the text of an error, so ask first.
-			c, answer, err := n.net.dial(ctx, addr, &wire.Hello{Purpose: wire.Hello_GOSSIP})
-			n.mu.Lock()
-			if err == nil && answer.GetFrom() != n.self.id {
-				answered++
-				n.roster.Meet(answer.GetFrom(), answer.GetFromAddr())
-			} else if err != nil && !errors.Is(err, syscall.ECONNREFUSED) {
-				silent++
-			}
-			n.mu.Unlock()
-			if err == nil {
-				_ = c.Close()
-				_, _ = n.list.Join([]string{addr}) // tried again if it fails
-			} else if errors.Is(err, ErrRejected) {
-				errs[i] = err
-			}
-		})
-	}
-	tries.Wait()
-	n.mu.Lock()
-	defer n.unlockAndMove()
-	n.roster.Seeded(began, answered, silent)
-	n.reconcile()
-	return errors.Join(errs...)
-}
-
-// rejoin contacts the seeds and lost members that gossip does not know. Without
-// it, a long partition would never heal.
-func (n *Node) rejoin() {
-	var warned time.Time
-	for n.net.pause(rejoinEvery) {
-		ctx, cancel := context.WithTimeout(n.net.ctx, handshakeLimit)
-		began, addrs := time.Now(), n.seedAddrs(ctx)
-		n.mu.Lock()
-		maps.DeleteFunc(n.lost, func(_ string, at time.Time) bool { return time.Since(at) > rememberFor })
-		addrs = slices.AppendSeq(addrs, maps.Keys(n.lost))
-		known := map[string]bool{}
-		for _, p := range n.peers {
-			if known[p.addr] = known[p.addr] || p.gossiped && n.roster.IsMember(p.id); !p.gossiped {
-				addrs = append(addrs, p.addr)
-			}
-		}
-		leaving := n.self.leaving
-		n.mu.Unlock()
-		if !leaving {
-			err := n.contact(ctx, began, addrs, known)
-			if err != nil && time.Since(warned) > time.Minute {
-				warned = time.Now()
-				n.mu.Lock()
-				n.log(slog.LevelError, "a seed rejects this node", "error", err)
-				n.mu.Unlock()
-			}
-		}
-		cancel()
-	}
-}
 
 // namesake returns a live peer that has this node's name.
 func (n *Node) namesake() *peer {

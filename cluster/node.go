@@ -51,8 +51,10 @@ type Node struct {
 	peers            map[string]*peer // by per-start ID
 	byName           map[string]*peer // those whose tables are in use
 	lost             map[string]time.Time
-	sessions         uint64    // that it has begun
-	lookedAt, wokeAt time.Time // the last tick, and the last after a long gap
+	dialling         map[string]bool // the addresses that searches are
+	rejectedAt       time.Time       // when that was last logged
+	sessions         uint64          // that it has begun
+	lookedAt, wokeAt time.Time       // the last tick, and the last after a long gap
 
 	// Ownership:
 	roster        *roster.Roster
@@ -71,12 +73,13 @@ type Node struct {
 	inWindows   int
 	ledger      actors.Stats
 
-	joining  bool
-	isClosed bool // to messages
-	err      error
-	changed  chan struct{}
-	chores   chores
-	events   chores
+	joining    bool
+	isClosed   bool // to messages
+	err        error
+	changed    chan struct{}
+	chores     chores
+	rebalances chores // which must not wait behind user code
+	events     chores
 }
 
 const (
@@ -102,7 +105,7 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 	}
 	n := &Node{
 		sys: sys, cfg: cfg, connected: make(chan struct{}), leaveOnce: once{done: make(chan struct{})}, joining: true,
-		peers: map[string]*peer{}, byName: map[string]*peer{}, lost: map[string]time.Time{}, handOverWake: make(chan struct{}, 1), lookedAt: time.Now(), claims: claims{},
+		peers: map[string]*peer{}, byName: map[string]*peer{}, lost: map[string]time.Time{}, handOverWake: make(chan struct{}, 1), lookedAt: time.Now(), claims: claims{}, dialling: map[string]bool{},
 		table: ownTable{version: 1, listeners: map[uint64]*listener{}, entities: map[string]*listener{}},
 		local: localDeliveries{unsettled: map[*localDelivery]struct{}{}},
 	}
@@ -112,6 +115,9 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 	n.routes, n.roster = newRoutes(n), roster.New(n.net.id, n.Addr(), sys.Name(), cfg.AllSides)
 	n.self = &peer{id: n.net.id, addr: n.Addr(), name: sys.Name(), labels: cfg.Labels, known: true, needs: map[string]*shards.Bits{}}
 	n.byName[sys.Name()] = n.self
+	if _, port, _ := splitAddr(cfg.Bind, 0); port != 0 || cfg.Advertise != "" { // so others may have it as their seed
+		n.roster.AwaitCallers(3 * searchEvery)
+	}
 	if err = (*router.System)(sys).Connect(ctx, (*carrier)(n)); err == nil {
 		n.conn = (*router.System)(sys)
 	}
@@ -144,7 +150,7 @@ func (n *Node) join(ctx context.Context) (err error) {
 	if err := n.joinSeeds(ctx); err != nil {
 		return err
 	}
-	n.net.tasks.Go(n.rejoin)
+	n.net.tasks.Go(n.keepSearching)
 
 	n.mu.Lock()
 	defer n.unlockAndMove()
@@ -159,7 +165,7 @@ func (n *Node) join(ctx context.Context) (err error) {
 	n.await(ctx, roster.PingEvery, func() bool {
 		n.stepShards()
 		term, _ := n.roster.Term()
-		return term != nil && n.acknowledged() == n.table.version || n.uninformed(version) != ""
+		return term != nil && n.acknowledged() == n.table.version || term == nil && n.roster.IsNew() && len(n.peers) == 0 || n.uninformed(version) != ""
 	})
 	return ctx.Err()
 }

@@ -112,7 +112,7 @@ func (l *listener) step(view shards.View) bool {
 	hasChanged, hasEnded := l.shards.Step(view)
 	if hasEnded && !l.isRebalancing {
 		l.isRebalancing = true
-		n.enqueue(&n.chores, func() {
+		n.enqueue(&n.rebalances, func() {
 			n.mu.Lock()
 			l.isRebalancing = false
 			n.mu.Unlock()

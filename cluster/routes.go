@@ -30,6 +30,7 @@ type instance struct {
 	unsettled     int
 	others        int // what other senders have pending there, as of othersAt
 	othersAt      time.Time
+	returnedAt    time.Time // when it last gave a message back
 	shunned       time.Time // until then, since it gave a message back
 }
 

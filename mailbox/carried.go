@@ -99,3 +99,30 @@ func (m *Mailbox[T]) handBack(s *slot[T]) {
 	}
 	m.record(s, o)
 }
+
+// hasMoved reports whether the message's key has gone to another owner since it came.
+func (s *slot[T]) hasMoved() bool { return !s.meta.OwnLease().IsHeld() }
+
+// HurryMoved ends the retry waits, delays and parks of the keys that have moved, so that their messages go back at once.
+func (m *Mailbox[T]) HurryMoved() {
+	m.mu.Lock()
+	defer m.unlockAndAct()
+	x, spare := m.extras(), &m.pools.chunks
+	for serial, p := range x.parks {
+		p.isDiscarded = p.isDiscarded || p.place.hasMoved()
+		m.liftIfDiscarded(serial)
+	}
+	var moved []slot[T]
+	x.held.filter(func(s *slot[T]) bool {
+		if !s.hasMoved() {
+			return true
+		}
+		moved = append(moved, *s)
+		return false
+	}, spare)
+	for i := range moved {
+		moved[i].at = 0
+		x.held.push(&moved[i], spare)
+	}
+	m.advance()
+}

@@ -32,6 +32,7 @@ func (m *Mailbox[T]) park(s *slot[T], o outcome, serial string) {
 	m.stopRunning(s.ticket, s.lane)
 	m.size--
 	m.finish(s.ticket, nil, true, o)
+	p.isDiscarded = p.isDiscarded || s.hasMoved()
 	m.liftIfDiscarded(serial)
 }
 

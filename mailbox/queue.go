@@ -83,7 +83,7 @@ func (m *Mailbox[T]) putBack(s *slot[T], at clock.Time) {
 	if s.ticket.Carried == nil || !s.ticket.Carried.IsUnordered {
 		m.holdLine(s)
 	}
-	if at == 0 {
+	if at == 0 || s.hasMoved() {
 		m.makeReady(s, false)
 	} else {
 		m.hold(s, retrying, at)

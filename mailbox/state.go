@@ -20,6 +20,7 @@ type Untyped interface {
 	Refuse(sink message.Sink, cause error)
 	Replay(ctx context.Context, serial string, msg any, a Arrival, isCarried bool) (taken bool, err error)
 	Unpark(serial string)
+	HurryMoved()
 	Detach(c *message.Context) (work *message.Context, done func(error))
 	OriginalBatch(c *message.Context) (batch any, isCarried bool)
 

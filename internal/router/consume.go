@@ -209,6 +209,7 @@ func (a *Actor) Load() int {
 func (a *Actor) Rebalance() {
 	if a.entities != nil {
 		a.entities.StopStrays()
+		a.Mailbox().HurryMoved()
 	}
 }
 

@@ -48,15 +48,27 @@ func (a *Actor) entityKey(w *registry.Wire, msg any) (string, error) {
 // a replay, or one that was accepted before the system joined a cluster, is sent on by its type's route.
 func onlyAsOwner[T any](a *Actor, h func(context.Context, T) error) func(context.Context, T) error {
 	return func(ctx context.Context, msg T) error {
-		if a.exposure.Load() != nil {
-			if c := message.From(ctx); c.Meta.OwnLease() == nil && a.isStray(c) {
-				if isDone, err := a.sendOn(c, msg); isDone {
-					return err
-				}
+		if a.exposure.Load() == nil {
+			return h(ctx, msg)
+		}
+		c := message.From(ctx)
+		if c.Meta.OwnLease() == nil && a.isStray(c) {
+			if isDone, err := a.sendOn(c, msg); isDone {
+				return err
 			}
 		}
-		return h(ctx, msg)
+		err := h(ctx, msg)
+		if err == message.ErrMoved && !hasWayBack(c) { //nolint:errorlint // our own mark
+			_, err = a.sendOn(c, msg)
+		}
+		return err
 	}
+}
+
+// hasWayBack reports whether c's message has a carrier or a sender's window to go back to. A replay may not.
+func hasWayBack(c *message.Context) bool {
+	t := mailbox.TicketOf(c)
+	return c.Meta.Sink() != nil || t != nil && (t.Sink != nil || t.Watcher != nil || c.Details.Values != nil)
 }
 
 func (a *Actor) isStray(c *message.Context) bool {

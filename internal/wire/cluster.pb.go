@@ -518,7 +518,8 @@ type Pong struct {
 	HasLease bool                   `protobuf:"varint,5,opt,name=has_lease,json=hasLease,proto3" json:"has_lease,omitempty"`
 	// Votes: the members to which no grant of the sender's has been valid for so many nanoseconds.
 	Lapsed        map[string]int64 `protobuf:"bytes,6,rep,name=lapsed,proto3" json:"lapsed,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
-	Votes         bool             `protobuf:"varint,7,opt,name=votes,proto3" json:"votes,omitempty"` // the sender of the Ping is in every list of members that may be in force here
+	Votes         bool             `protobuf:"varint,7,opt,name=votes,proto3" json:"votes,omitempty"`              // the sender of the Ping is in every list of members that may be in force here
+	IsNew         bool             `protobuf:"varint,8,opt,name=is_new,json=isNew,proto3" json:"is_new,omitempty"` // nodes that had its address as a seed may still be on their way to it
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -598,6 +599,13 @@ func (x *Pong) GetLapsed() map[string]int64 {
 func (x *Pong) GetVotes() bool {
 	if x != nil {
 		return x.Votes
+	}
+	return false
+}
+
+func (x *Pong) GetIsNew() bool {
+	if x != nil {
+		return x.IsNew
 	}
 	return false
 }
@@ -1158,7 +1166,7 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\x05Round\x12\x12\n" +
 	"\x04sent\x18\x01 \x01(\x03R\x04sent\x12\x12\n" +
 	"\x04term\x18\x02 \x01(\x04R\x04term\x12\x12\n" +
-	"\x04list\x18\x03 \x01(\x04R\x04list\"\x9d\x02\n" +
+	"\x04list\x18\x03 \x01(\x04R\x04list\"\xb4\x02\n" +
 	"\x04Pong\x12(\n" +
 	"\x05round\x18\x01 \x01(\v2\x12.mailroom.v1.RoundR\x05round\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\x06R\x06digest\x12\x14\n" +
@@ -1166,7 +1174,8 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\agranted\x18\x04 \x01(\bR\agranted\x12\x1b\n" +
 	"\thas_lease\x18\x05 \x01(\bR\bhasLease\x125\n" +
 	"\x06lapsed\x18\x06 \x03(\v2\x1d.mailroom.v1.Pong.LapsedEntryR\x06lapsed\x12\x14\n" +
-	"\x05votes\x18\a \x01(\bR\x05votes\x1a9\n" +
+	"\x05votes\x18\a \x01(\bR\x05votes\x12\x15\n" +
+	"\x06is_new\x18\b \x01(\bR\x05isNew\x1a9\n" +
 	"\vLapsedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01\"\xb5\x01\n" +

@@ -40,6 +40,15 @@ func (r *Roster) Seeded(began time.Time, answered, silent int) {
 	}
 }
 
+// AwaitCallers keeps the node from starting a new cluster for a time. If it is the only seed of a running one, and
+// has been restarted, nothing tells it so until the others dial it again.
+func (r *Roster) AwaitCallers(d time.Duration) { r.newUntil = r.start.Add(d) }
+
+// IsNew reports whether that time has yet to pass.
+func (r *Roster) IsNew() bool {
+	return r.settledAt.IsZero() && !r.allSides && time.Now().Before(r.newUntil)
+}
+
 func (r *Roster) keepLease(now time.Time) {
 	isUnsettled := r.term == nil || len(r.lists) > 1
 	if isUnsettled && r.isAgreed(now) && (r.term != nil || r.mayStart()) {
@@ -65,9 +74,12 @@ func (r *Roster) isAgreed(now time.Time) bool {
 
 // mayStart reports whether these members are the cluster, and not a few nodes that know nothing of the rest.
 func (r *Roster) mayStart() bool {
-	return !r.seededAt.IsZero() && !r.seededAt.Before(r.doubtAt) ||
-		slices.ContainsFunc(r.present().members, func(m *member) bool { return m.answer.GetHasLease() })
+	members := r.present().members
+	return slices.ContainsFunc(members, func(m *member) bool { return m.answer.GetHasLease() }) ||
+		r.isSeeded() && (!r.settledAt.IsZero() || !r.IsNew() && !slices.ContainsFunc(members, func(m *member) bool { return m.answer.GetIsNew() }))
 }
+
+func (r *Roster) isSeeded() bool { return !r.seededAt.IsZero() && !r.seededAt.Before(r.doubtAt) }
 
 // leaseEnd returns the time until which no majority can be without a grant to this node.
 func (r *Roster) leaseEnd(now time.Time) time.Time {
@@ -153,7 +165,7 @@ func (r *Roster) IsOutnumbered() bool {
 	now := time.Now()
 	if r.hasLease() || r.allSides {
 		return false
-	} else if r.settledAt.IsZero() && !r.mayStart() && now.Sub(r.start) > isRecent {
+	} else if r.settledAt.IsZero() && r.seededAt.IsZero() && !r.mayStart() && now.Sub(r.start) > isRecent {
 		return true
 	}
 	isHere := func(m *member) bool { return isLiving(m) && r.isInTouch(m, now) }

@@ -37,15 +37,15 @@ func (r *Roster) Answer(from string, ping *wire.Ping) (pong *wire.Pong, isWorthA
 	if r.hasNews {
 		r.relist(now)
 	}
-	pong = &wire.Pong{Round: ping.GetRound(), Digest: r.show(), Clock: r.Epoch(), HasLease: r.hasLease()}
+	pong = &wire.Pong{Round: ping.GetRound(), Digest: r.show(), Clock: r.Epoch(), HasLease: r.hasLease(), IsNew: r.IsNew()}
 	asker := r.members[from]
 	if asker == nil || asker == r.self || r.HasEnded(from, ping.GetRound().GetTerm()) || asker.status != wire.Standing_IN {
 		return pong, false
 	}
 	asker.grantedAt, pong.Granted = now, true
 	pong.Votes = !slices.ContainsFunc(r.lists, func(l *list) bool { return !slices.Contains(l.members, asker) })
-	for _, m := range r.present().members {
-		if lapsed := now.Sub(m.grantedAt) - LeaseLength; m != r.self && lapsed > 0 {
+	for _, m := range r.members { // the asker may count one that this node has removed
+		if lapsed := now.Sub(m.grantedAt) - LeaseLength; m != r.self && isLiving(m) && lapsed > 0 {
 			if pong.Lapsed == nil {
 				pong.Lapsed = map[string]int64{}
 			}

@@ -31,7 +31,7 @@ const (
 	// PingEvery is the longest time between two pings.
 	PingEvery = time.Second
 
-	drift       = 250 * time.Millisecond // by which two clocks may differ over one lease
+	drift       = 500 * time.Millisecond // for clocks to differ over one lease, and for a lapse to be acted on
 	isRecent    = 3 * time.Second        // an answer that is no older
 	rememberFor = time.Hour              // a member that is out
 	maxMembers  = 10_000
@@ -89,6 +89,7 @@ type Roster struct {
 
 	term     *transport.Term // nil while it has no lease
 	seededAt time.Time       // when the last search for other nodes began; see Seeded
+	newUntil time.Time       // see AwaitCallers
 	doubtAt  time.Time
 	hasNews  bool
 	clock    clock
@@ -113,7 +114,7 @@ func (r *Roster) Meet(id, addr string) {
 func (r *Roster) merge(s *wire.Standing, from string, now time.Time) {
 	m := r.members[s.GetId()]
 	switch {
-	case m == nil && len(r.members) >= maxMembers:
+	case m == nil && (s.GetStatus() != wire.Standing_IN || len(r.present().members) >= maxMembers): // or no record would ever be forgotten
 		return
 	case m == nil:
 		m = &member{id: s.GetId(), grantedAt: now, heardAt: now}
