@@ -145,7 +145,7 @@ func (n *network) dial(ctx context.Context, addr string, hello *wire.Hello) (*co
 type versionError struct{ min, max uint32 }
 
 func (e *versionError) Error() string {
-	return fmt.Sprintf("it speaks protocol versions %d to %d, and this node %d to %d; upgrade the older",
+	return fmt.Sprintf("it speaks protocol versions %d to %d, and this node %d to %d; they cannot be in one cluster, so stop all the nodes of the older build first",
 		e.min, e.max, minProtocolVersion, protocolVersion)
 }
 

@@ -16,16 +16,15 @@ import (
 var ErrNoMajority = errors.New("mailroom: this node is cut off from most of its cluster")
 
 func (n *Node) errNoMajority() error {
-	who := "its seeds do not answer"
-	if silent := n.roster.Silent(); len(silent) > 0 {
-		who = "it does not hear from " + quoteAll(slices.Collect(maps.Values(silent)))
+	if n.roster.LacksSeeds() {
+		return fmt.Errorf("%w: the seeds %s do not answer; mend the network, or take those that have stopped for good out of Config.Seeds", ErrNoMajority, quoteAll(n.silentSeeds))
 	}
-	return fmt.Errorf("%w: %s; mend the network, start those nodes again under their names, or call Node.Remove for any that has stopped for good", ErrNoMajority, who)
+	return fmt.Errorf("%w: it does not hear from %s; mend the network, start those nodes again under their names, or call Node.Remove for any that has stopped for good",
+		ErrNoMajority, quoteAll(slices.Collect(maps.Values(n.roster.Silent()))))
 }
 
 func quoteAll(names []string) string {
-	slices.Sort(names)
-	return strings.Trim(fmt.Sprintf("%q", slices.Compact(names)), "[]")
+	return strings.Trim(fmt.Sprintf("%q", slices.Compact(slices.Sorted(slices.Values(names)))), "[]")
 }
 
 // waitingError is a trouble that other nodes must mend. Like messages that wait for another build, it does not make this node unready.
@@ -41,7 +40,7 @@ func (n *Node) health() error {
 	} else if n.isOutnumbered && len(n.routes.entities) > 0 {
 		return n.errNoMajority()
 	}
-	var problems []error
+	problems := slices.Clone(n.rejections)
 	if names := n.uninformed(n.table.unheard); names != "" {
 		problems = append(problems, fmt.Errorf("mailroom: %s cannot be reached, and may not know all that this node subscribes to", names))
 	}
@@ -53,7 +52,7 @@ func (n *Node) health() error {
 			}
 		}
 	}
-	if problems == nil {
+	if len(problems) == 0 {
 		return nil
 	}
 	slices.SortFunc(problems, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })

@@ -74,6 +74,9 @@ func (l *listener) setTypes(ctx context.Context, types []string) {
 	version := n.table.version
 	n.await(ctx, syncLimit, func() bool { return n.inStep(version, false) })
 	n.warnIfUnheard(version, old.GetName())
+	if l.shards != nil && !n.joining {
+		n.awaitKeys(ctx)
+	}
 }
 
 func (l *listener) Withdraw(ctx context.Context, forGood bool) {

@@ -9,7 +9,7 @@ import (
 	"github.com/mailroom/mailroom/internal/check"
 )
 
-func TestRestartingOneOfTwoDeadMachinesRestoresTheMajority(t *testing.T) {
+func TestRestartingBothDeadMachinesRestoresTheMajority(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newCounting(t)
 		a, _, _ := c.trio()
@@ -18,7 +18,10 @@ func TestRestartingOneOfTwoDeadMachinesRestoresTheMajority(t *testing.T) {
 		time.Sleep(time.Minute)
 		check.Is(t, a.Health(bg), cluster.ErrNoMajority)
 		c.host("b")
-		time.Sleep(5 * time.Minute)
+		time.Sleep(time.Minute)
+		check.Is(t, a.Health(bg), cluster.ErrNoMajority) // for all that it knows, the old b and d have gone on without it
+		c.host("d")
+		time.Sleep(time.Minute)
 		check.OK(t, a.Health(bg))
 		c.addToAll(a)
 	})

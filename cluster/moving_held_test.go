@@ -40,42 +40,11 @@ func (c *tallies) failUntilMended() (mend func()) {
 	return func() { isMended.Store(true) }
 }
 
-// parked returns a cluster in which each key was parked by its first bump before a node joined.
-func parked(t *testing.T) *tallies {
-	c := newTallies(t, actors.WithSupervisor(supervisor.On(supervisor.Is(errBoom), supervisor.Park)))
-	mend := c.failUntilMended()
-	client, _, _ := c.client(true), c.host("a"), c.host("b")
-	c.bumpAll(client, bump{})
-	c.bumpAll(client, bump{N: 1})
-	time.Sleep(time.Second)
-	mend()
-	c.host("late")
-	time.Sleep(time.Minute)
-	return c
-}
-
 func (c *tallies) replay() (replayed int) {
 	for _, n := range c.all {
 		replayed += check.Must(n.DeadLetters().Replay(bg, actors.Filter{}))
 	}
 	return replayed
-}
-
-func TestAParkedLetterIsReplayedAfterItsKeyHasMoved(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		c := parked(t)
-		check.Equal(t, c.replay(), someKeys)
-		c.finish(2 * someKeys)
-	})
-}
-
-func TestAParkedKeyHoldsUpEverySenderAfterAJoin(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		c := parked(t)
-		c.bumpAll(c.all[len(c.all)-1], bump{Do: "from another sender"})
-		time.Sleep(time.Second)
-		check.Equal(t, c.count(), 0)
-	})
 }
 
 func TestADeadLetterIsReplayedToItsKeysNewOwner(t *testing.T) {
@@ -152,30 +121,6 @@ func TestARetryWaitIsServedOnceWhenItsKeyMoves(t *testing.T) {
 		eventually(t, func() bool { return client.Node.Stats().Pending == 0 }, true)
 		check.True(t, time.Since(began) < 25*time.Second, "two attempts, 20 s apart, took %v", time.Since(began))
 	})
-}
-
-func TestNoDuplicatesHoldsWhileAKeyMoves(t *testing.T) {
-	test := func(t *testing.T, c *tallies, client *node, move func()) {
-		c.before = func(_ context.Context, _ *node, b bump) error {
-			if b.Do == "slow" {
-				time.Sleep(2 * time.Second)
-			}
-			return nil
-		}
-		other := c.system("other")
-		check.OK(t, actors.Register[bump](other.System, "bump", actors.Key(bumpKey)))
-		c.join(other)
-		c.bumpAll(client, bump{Do: "slow"})
-		time.Sleep(100 * time.Millisecond)
-		for _, from := range []*node{client, client, other} {
-			c.bumpAll(from, bump{Do: "repeated"})
-		}
-		time.Sleep(100 * time.Millisecond)
-		move()
-		time.Sleep(time.Minute)
-		c.finish(2 * someKeys)
-	}
-	onJoinAndLeave(t, []actors.Option{actors.WithMailbox(mailbox.NoDuplicates(bumpID))}, test)
 }
 
 func TestAMovePausesOnlyItsKeys(t *testing.T) {

@@ -52,6 +52,8 @@ type Node struct {
 	byName           map[string]*peer // those whose tables are in use
 	lost             map[string]time.Time
 	dialling         map[string]bool // the addresses that searches are
+	silentSeeds      []string        // in the last search
+	rejections       []error         // the same
 	rejectedAt       time.Time       // when that was last logged
 	sessions         uint64          // that it has begun
 	lookedAt, wokeAt time.Time       // the last tick, and the last after a long gap
@@ -161,12 +163,7 @@ func (n *Node) join(ctx context.Context) (err error) {
 	}
 	n.warnIfUnheard(version, "this node has joined")
 	n.joining = false
-	// A node that is in touch with all the others can now have its keys, or have asked for them, as Join returns.
-	n.await(ctx, roster.PingEvery, func() bool {
-		n.stepShards()
-		term, _ := n.roster.Term()
-		return term != nil && n.acknowledged() == n.table.version || term == nil && n.roster.IsNew() && len(n.peers) == 0 || n.uninformed(version) != ""
-	})
+	n.awaitKeys(ctx)
 	return ctx.Err()
 }
 

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"context"
 	"log/slog"
 	"math"
 	"time"
@@ -43,6 +44,16 @@ func (n *Node) reconcile() {
 		n.routesChanged()
 	}
 	n.signal()
+}
+
+// awaitKeys lets a node that is in touch with all the others have its keys, or have asked for them, as Join or Entities returns.
+func (n *Node) awaitKeys(ctx context.Context) {
+	version := n.table.version
+	n.stepShards()
+	n.await(ctx, syncLimit, func() bool {
+		term, _ := n.roster.Term()
+		return len(n.table.entities) == 0 || n.roster.LacksSeeds() || n.uninformed(version) != "" || term != nil && n.acknowledged() == n.table.version
+	})
 }
 
 // handOver announces the shards whose entities have stopped, and those that need another node.
@@ -88,7 +99,7 @@ func (n *Node) stepShards() {
 		var changed []*wire.Claim
 		for name, l := range n.table.entities {
 			view.Others, view.Types, view.Needs = view.Others[:0], len(l.instance.types), n.needsOf(name)
-			if n.joining || l.withdrawn {
+			if n.joining || l.withdrawn || n.roster.HasCutLink() { // with which it could never have all acknowledge its claim
 				view.Types = 0
 			}
 			for _, c := range n.claims[name] {
@@ -124,7 +135,17 @@ func (l *listener) step(view shards.View) bool {
 
 func (l *listener) claimToWire() *wire.Claim {
 	c := &l.shards.Claim
-	return &wire.Claim{Name: l.instance.name, Version: c.Version, Term: c.Term, Types: uint32(c.Types), Ready: c.IsReady, Wants: c.Wants.Bytes(), Holds: c.Holds.Bytes()}
+	return &wire.Claim{
+		Name: l.instance.name, Version: c.Version, Term: c.Term, Types: uint32(c.Types), Ready: c.IsReady, Wants: c.Wants.Bytes(), Holds: c.Holds.Bytes(),
+		Busy: convert[uint64](c.Busy), Excepted: convert[uint64](c.Excepted),
+	}
+}
+
+func convert[To, From ~uint64](from []From) (to []To) {
+	for _, n := range from {
+		to = append(to, To(n))
+	}
+	return to
 }
 
 // need asks that an entity's shard go to a node that takes more types. It is announced with the next change.
@@ -177,8 +198,9 @@ func (n *Node) applyClaims(p *peer, t *wire.Table) {
 		claim := &shards.Claim{
 			Node: xxhash.Sum64String(p.name), Version: c.GetVersion(), Term: c.GetTerm(), Types: int(c.GetTypes()), IsReady: c.GetReady(),
 			Wants: shards.BitsOf(c.GetWants()), Holds: shards.BitsOf(c.GetHolds()),
+			Busy: convert[shards.Hash](c.GetBusy()), Excepted: convert[shards.Hash](c.GetExcepted()),
 		}
-		if !c.GetReady() && len(c.GetWants()) == 0 || n.roster.HasEnded(p.id, claim.Term) || len(n.claims) > maxEndpoints {
+		if !c.GetReady() && len(c.GetWants())+len(c.GetBusy()) == 0 || n.roster.HasEnded(p.id, claim.Term) || len(n.claims) > maxEndpoints {
 			claim = nil
 		}
 		n.setClaim(c.GetName(), p.id, claim)

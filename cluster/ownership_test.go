@@ -243,17 +243,19 @@ func TestAllSidesLetsBothRunEntities(t *testing.T) {
 	})
 }
 
-func TestACutLinkRemovesNobodyAndItsMessagesWait(t *testing.T) {
+func TestACutLinkSendsItsKeysToANodeThatReachesBothEnds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newCounting(t)
 		a, b, d := c.trio()
 		keys := c.addToAll(a)
 		c.Cut("a", "d")
 		check.OK(t, errors.Join(actors.Send(bg, a.System, add(c.next(a, keys["d"][0]))), actors.Send(bg, d.System, add(c.next(d, keys["a"][0])))))
+		time.Sleep(10 * time.Second)
+		check.Equal(t, c.db.total(), someKeys)
 		time.Sleep(time.Minute)
 		check.Equal(t, [3]string{a.names(), b.names(), d.names()}, [3]string{"a b", "a b d", "b d"}) // those that each can send to
-		check.Equal(t, c.db.total(), someKeys)
-		check.Equal(t, c.addToAll(b), keys)
+		check.Equal(t, c.db.total(), someKeys+2)
+		check.Equal(t, len(c.addToAll(a)["b"]), someKeys)
 		c.Heal()
 		eventually(t, func() bool { return a.settled() && d.settled() }, true)
 		c.verify(2*someKeys + 2)

@@ -53,9 +53,9 @@ func (g *group) pickOwner(key, typ string) (*instance, uint64) {
 
 // holder returns the instance that has said that it runs an entity, or nil. For a key that is not known, it must run them all.
 func (g *group) holder(key string) *instance {
-	shard := shards.Of(key)
+	hash := shards.HashOf(key)
 	for _, inst := range g.instances {
-		if c := inst.claim; c != nil && c.Holds.Has(shard) && (key != "" || c.Holds.IsFull()) {
+		if c := inst.claim; c != nil && c.Runs(hash) && (key != "" || c.RunsAll()) {
 			return inst
 		}
 	}

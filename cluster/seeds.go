@@ -21,9 +21,10 @@ const (
 
 // search is one round of contacting the seeds, and the lost members, that gossip does not know. The node's lock guards it.
 type search struct {
-	began            time.Time
-	answered, silent int
-	rejections       []error
+	began      time.Time
+	answered   int
+	silent     []string
+	rejections []error
 }
 
 // joinSeeds makes the first contact, and fails only if a seed rejects this node.
@@ -57,7 +58,7 @@ func (n *Node) search(ctx context.Context) error {
 	for _, seed := range n.cfg.Seeds {
 		resolved, _ := resolve(ctx, n.net.host, seed, n.net.addr.Port())
 		if len(resolved) == 0 { // the name may not exist yet, or the name server may be on the other side
-			s.silent++
+			s.silent = append(s.silent, seed)
 		}
 		for _, addr := range resolved {
 			addrs = append(addrs, addr.String())
@@ -75,7 +76,8 @@ func (n *Node) search(ctx context.Context) error {
 	tries.Wait()
 	n.mu.Lock()
 	defer n.unlockAndMove()
-	n.roster.Seeded(s.began, s.answered, s.silent)
+	n.roster.Seeded(s.began, s.answered, len(s.silent))
+	n.silentSeeds, n.rejections = s.silent, s.rejections
 	n.reconcile()
 	return errors.Join(s.rejections...)
 }
@@ -100,7 +102,7 @@ func (n *Node) toDial(s *search, addrs []string) []string {
 		case known[addr]:
 			s.answered++
 		case n.dialling[addr]:
-			s.silent++
+			s.silent = append(s.silent, addr)
 		default:
 			n.dialling[addr] = true
 			return false
@@ -119,9 +121,9 @@ func (n *Node) contact(ctx context.Context, s *search, addr string) {
 		s.answered++
 		n.roster.Meet(answer.GetFrom(), answer.GetFromAddr())
 	case errors.Is(err, ErrRejected):
-		s.silent, s.rejections = s.silent+1, append(s.rejections, err)
+		s.silent, s.rejections = append(s.silent, addr), append(s.rejections, err)
 	case err != nil && !errors.Is(err, syscall.ECONNREFUSED):
-		s.silent++
+		s.silent = append(s.silent, addr)
 	}
 	n.mu.Unlock()
 	if err == nil {

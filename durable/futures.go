@@ -153,6 +153,9 @@ func Await[R any](ctx context.Context, f *Futures, id string) (result R, err err
 		return router.DecodeReply[R](f.conn, payload)
 	}
 	result, ok := future.reply.(R)
+	if payload, isRaw := future.reply.(transport.Payload); isRaw && !ok { // from an entity of another node
+		return router.DecodeReply[R](f.conn, &payload)
+	}
 	if !ok && (future.reply != nil || reflect.TypeFor[R]().Kind() != reflect.Interface) {
 		return result, fmt.Errorf("%w: the result is a %T, not a %v", actors.ErrNoReply, future.reply, reflect.TypeFor[R]())
 	}

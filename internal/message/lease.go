@@ -2,6 +2,9 @@ package message
 
 import (
 	"fmt"
+	"maps"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -46,13 +49,14 @@ func (t *Term) IsOver() bool {
 // Lease is the right to run the entities of some keys, from when this process gets them until
 // it gives them up or its Term is over. Keys that come back do so under a new one.
 type Lease struct {
-	epoch  uint64
-	term   *Term
-	onFree func()
-	state  atomic.Int64 // its entities, and the bit givenUp
-}
+	epoch     uint64
+	term      *Term
+	onFree    func()
+	isGivenUp atomic.Bool
 
-const givenUp = 1 << 62
+	mu   sync.Mutex
+	keys map[string]int // that have entities
+}
 
 // NewLease returns one that calls onFree, unless that is nil, once it has been given up and its entities have stopped.
 // onFree must not block. The epoch must be above that of any earlier lease on those keys, in any process.
@@ -62,13 +66,27 @@ func NewLease(epoch uint64, term *Term, onFree func()) *Lease {
 
 // GiveUp lets no more messages start under the lease. Those that are running go on.
 func (l *Lease) GiveUp() {
-	if l.state.Or(givenUp) == 0 && l.onFree != nil {
+	l.mu.Lock()
+	isFreed := !l.isGivenUp.Swap(true) && len(l.keys) == 0
+	l.mu.Unlock()
+	if isFreed && l.onFree != nil {
 		l.onFree()
 	}
 }
 
 // IsFree reports whether it has been given up, and its entities have stopped.
-func (l *Lease) IsFree() bool { return l.state.Load() == givenUp }
+func (l *Lease) IsFree() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.isGivenUp.Load() && len(l.keys) == 0
+}
+
+// Keys returns those of its entities. Once it has been given up, no more are added.
+func (l *Lease) Keys() []string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Collect(maps.Keys(l.keys))
+}
 
 // These can be called on a nil Lease, which is that of an entity which no other process could run.
 
@@ -84,27 +102,39 @@ func (l *Lease) Epoch() uint64 {
 func (l *Lease) IsHeld() bool { return !l.IsGivenUp() && !l.HasLapsed() }
 
 // IsGivenUp reports whether GiveUp has been called.
-func (l *Lease) IsGivenUp() bool { return l != nil && l.state.Load()&givenUp != 0 }
+func (l *Lease) IsGivenUp() bool { return l != nil && l.isGivenUp.Load() }
 
 // HasLapsed reports whether another process may be running its keys.
 func (l *Lease) HasLapsed() bool { return l != nil && l.term.IsOver() }
 
 // AddEntity counts an entity, unless the lease has been given up.
-func (l *Lease) AddEntity() bool {
-	for l != nil {
-		state := l.state.Load()
-		if state&givenUp != 0 {
-			return false
-		} else if l.state.CompareAndSwap(state, state+1) {
-			break
-		}
+func (l *Lease) AddEntity(key string) bool {
+	if l == nil {
+		return true
 	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.isGivenUp.Load() {
+		return false
+	} else if l.keys == nil {
+		l.keys = map[string]int{}
+	}
+	l.keys[key]++
 	return true
 }
 
 // RemoveEntity undoes AddEntity.
-func (l *Lease) RemoveEntity() {
-	if l != nil && l.state.Add(-1) == givenUp && l.onFree != nil {
+func (l *Lease) RemoveEntity(key string) {
+	if l == nil {
+		return
+	}
+	l.mu.Lock()
+	if l.keys[key]--; l.keys[key] == 0 {
+		delete(l.keys, key)
+	}
+	isFreed := l.isGivenUp.Load() && len(l.keys) == 0
+	l.mu.Unlock()
+	if isFreed && l.onFree != nil {
 		l.onFree()
 	}
 }

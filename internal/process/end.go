@@ -43,7 +43,7 @@ func (p *Process) lastTeardown(task *message.Context) {
 		return
 	}
 	go finish()
-	if wasStuck {
+	if wasStuck && p.Lease() == nil { // or the hook has only until its key's next owner starts
 		return
 	}
 	if isLate {
@@ -51,7 +51,7 @@ func (p *Process) lastTeardown(task *message.Context) {
 	}
 	p.mu.Lock()
 	p.await(nil, func() bool { return isFinished || isOutOfTime || p.more.isAborted && !isLate })
-	hasOverrun := !isFinished && isLate
+	hasOverrun := !isFinished && isLate && !wasStuck
 	p.mu.Unlock()
 	if hasOverrun {
 		p.reportStuck(p.Name())

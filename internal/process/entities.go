@@ -2,6 +2,7 @@ package process
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,6 +35,8 @@ type entity struct {
 	key   *message.Key
 	lease *message.Lease // nil if no other process could run it
 
+	isForgotten atomic.Bool // it has ended, though code that was stuck may still run
+
 	// Guarded by its lock:
 	handler  *message.Context // that has it
 	lastUse  use
@@ -65,11 +68,16 @@ func OnEntity[T any](set *EntitySet, h func(context.Context, T) error) func(cont
 		defer e.becomeIdle()
 		if !e.lease.IsHeld() { // last of all, since create may have been slow
 			return set.refusal(c)
-		} else if err = h(ctx, msg); err != nil && e.lease.HasLapsed() && !isRequest(c) {
+		} else if err = h(ctx, msg); err != nil && !e.lease.IsHeld() && Of(c).IsCancelled() && !isRequest(c) {
 			return set.refusal(c) // it has not failed, but was cancelled
 		}
 		return err
 	}
+}
+
+// isOusted reports whether another process may be running the entity's key.
+func (e *entity) isOusted() bool {
+	return e.lease != nil && (e.isForgotten.Load() || e.lease.HasLapsed())
 }
 
 // isRequest reports whether c's message is a request, which gets one attempt.
@@ -153,7 +161,7 @@ func (set *EntitySet) add(c *message.Context) (*entity, error) {
 	e.def, e.entity = set.owner.def, e
 	e.def.Mailbox.KeepKey(c.Key.Name)
 	err := message.ErrMoved
-	if lease.AddEntity() {
+	if lease.AddEntity(c.Key.Name) {
 		e.lease = lease
 		err = e.adopt(Of(c))
 	}
@@ -208,7 +216,8 @@ func (e *entity) becomeIdle() {
 // forget makes way for the key's next entity.
 func (e *entity) forget() {
 	e.def.Mailbox.ReleaseKey(e.key.Name)
-	e.lease.RemoveEntity()
+	e.isForgotten.Store(true)
+	e.lease.RemoveEntity(e.key.Name)
 	set := e.set
 	set.mu.Lock()
 	defer set.mu.Unlock()
@@ -216,11 +225,18 @@ func (e *entity) forget() {
 	set.dropEnded()
 }
 
-// StopUnleased stops the entities that were made when no other process could run them.
-func (set *EntitySet) StopUnleased() {
-	for _, child := range set.owner.children() {
-		if child.Lease() == nil {
-			child.StopSoon()
+// StopUnleased stops the entities that were made when no other process could run them. wait returns once they have.
+func (set *EntitySet) StopUnleased() (wait func(context.Context)) {
+	unleased := slices.DeleteFunc(set.owner.children(), func(child *Process) bool { return child.Lease() != nil })
+	for _, child := range unleased {
+		child.StopSoon()
+	}
+	return func(ctx context.Context) {
+		for _, child := range unleased {
+			select {
+			case <-child.Done():
+			case <-ctx.Done():
+			}
 		}
 	}
 }

@@ -57,7 +57,7 @@ func (in *Incarnation) Lifetime() *message.Cancellation { return &in.lifetime }
 
 // IsCancelled implements [message.Actor].
 func (in *Incarnation) IsCancelled() bool {
-	if e := in.process.entity; e != nil && e.lease.HasLapsed() {
+	if e := in.process.entity; e != nil && e.isOusted() {
 		in.lifetime.Cancel()
 	}
 	return in.lifetime.IsCancelled()

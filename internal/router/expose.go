@@ -216,7 +216,10 @@ func (a *Actor) listenOn(ctx context.Context, x *exposure, via transport.Transpo
 		})
 	}
 	if !wasShared && a.isShared() {
-		a.entities.StopUnleased() // other processes may have had their keys
+		wait := a.entities.StopUnleased() // other processes may have had their keys
+		if via == a.System().clusterTransport() {
+			wait(ctx) // since the node has yet to meet those that will have them next
+		}
 	}
 	return err
 }

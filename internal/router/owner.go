@@ -105,8 +105,8 @@ func (a *Actor) sendOn(c *message.Context, msg any) (isDone bool, err error) {
 		return true, err
 	}
 	reply, err := a.System().types.Decode(s.replied)
-	if err != nil {
-		return true, err
+	if err != nil { // it is of a type that this process has never used, and its asker may know better
+		reply = *s.replied
 	}
 	return true, mailbox.SetReply(c, reply, true)
 }
@@ -166,7 +166,7 @@ func (st *stay) Move(u message.Undelivered) (err error) {
 	}
 	var m transport.Message
 	s.fill(ctx, &m, false)
-	m.Redelivered = u.Meta.Lease.HasLapsed() // its handler may have been cancelled
+	m.Redelivered = true // its handler may have been cancelled
 
 	st.mu.Lock()
 	defer st.mu.Unlock()

@@ -836,10 +836,12 @@ type Claim struct {
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Version       uint64                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"` // of the table in which it last changed
 	Term          uint64                 `protobuf:"varint,3,opt,name=term,proto3" json:"term,omitempty"`
-	Ready         bool                   `protobuf:"varint,4,opt,name=ready,proto3" json:"ready,omitempty"` // it would take more
-	Wants         []byte                 `protobuf:"bytes,5,opt,name=wants,proto3" json:"wants,omitempty"`  // no other node may take these
-	Holds         []byte                 `protobuf:"bytes,6,opt,name=holds,proto3" json:"holds,omitempty"`  // it runs these
-	Types         uint32                 `protobuf:"varint,7,opt,name=types,proto3" json:"types,omitempty"` // how many it takes
+	Ready         bool                   `protobuf:"varint,4,opt,name=ready,proto3" json:"ready,omitempty"`               // it would take more
+	Wants         []byte                 `protobuf:"bytes,5,opt,name=wants,proto3" json:"wants,omitempty"`                // no other node may take these
+	Holds         []byte                 `protobuf:"bytes,6,opt,name=holds,proto3" json:"holds,omitempty"`                // it runs these
+	Types         uint32                 `protobuf:"varint,7,opt,name=types,proto3" json:"types,omitempty"`               // how many it takes
+	Busy          []uint64               `protobuf:"fixed64,8,rep,packed,name=busy,proto3" json:"busy,omitempty"`         // hashes of keys in shards that it has given up, whose entities have yet to stop
+	Excepted      []uint64               `protobuf:"fixed64,9,rep,packed,name=excepted,proto3" json:"excepted,omitempty"` // those of any node's that are in its own shards
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -921,6 +923,20 @@ func (x *Claim) GetTypes() uint32 {
 		return x.Types
 	}
 	return 0
+}
+
+func (x *Claim) GetBusy() []uint64 {
+	if x != nil {
+		return x.Busy
+	}
+	return nil
+}
+
+func (x *Claim) GetExcepted() []uint64 {
+	if x != nil {
+		return x.Excepted
+	}
+	return nil
 }
 
 // End says that an exposed actor, which was withdrawn earlier, has stopped.
@@ -1210,7 +1226,7 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"NeedsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\xa1\x01\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value:\x028\x01\"\xd1\x01\n" +
 	"\x05Claim\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x12\n" +
@@ -1218,7 +1234,9 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\x05ready\x18\x04 \x01(\bR\x05ready\x12\x14\n" +
 	"\x05wants\x18\x05 \x01(\fR\x05wants\x12\x14\n" +
 	"\x05holds\x18\x06 \x01(\fR\x05holds\x12\x14\n" +
-	"\x05types\x18\a \x01(\rR\x05types\"K\n" +
+	"\x05types\x18\a \x01(\rR\x05types\x12\x12\n" +
+	"\x04busy\x18\b \x03(\x06R\x04busy\x12\x1a\n" +
+	"\bexcepted\x18\t \x03(\x06R\bexcepted\"K\n" +
 	"\x03End\x12\x1a\n" +
 	"\bendpoint\x18\x01 \x01(\x04R\bendpoint\x12(\n" +
 	"\x05error\x18\x02 \x01(\v2\x12.mailroom.v1.ErrorR\x05error\"n\n" +

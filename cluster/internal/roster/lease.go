@@ -35,6 +35,7 @@ func (r *Roster) lapse(ended uint64) {
 // Seeded says that a search for other nodes, which began then, has met all that answered. A node starts the
 // first lease of a cluster only after one, and only if more of the addresses answered, its own included, than were silent.
 func (r *Roster) Seeded(began time.Time, answered, silent int) {
+	r.hasSearched = true
 	if answered > silent || r.allSides || !r.settledAt.IsZero() {
 		r.seededAt = began
 	}
@@ -160,12 +161,17 @@ func (r *Roster) isOutvoted(silent *member, now time.Time) bool {
 	return !slices.ContainsFunc(r.lists, func(l *list) bool { return !r.isMajority(l, counts, isVoter) })
 }
 
+// LacksSeeds reports whether too few seeds answer for the node to start a cluster, and it has found none.
+func (r *Roster) LacksSeeds() bool {
+	return r.hasSearched && r.settledAt.IsZero() && r.seededAt.IsZero() && !r.mayStart()
+}
+
 // IsOutnumbered reports whether the node has no lease, and cannot get one with the nodes that it reaches.
 func (r *Roster) IsOutnumbered() bool {
 	now := time.Now()
 	if r.hasLease() || r.allSides {
 		return false
-	} else if r.settledAt.IsZero() && r.seededAt.IsZero() && !r.mayStart() && now.Sub(r.start) > isRecent {
+	} else if r.LacksSeeds() {
 		return true
 	}
 	isHere := func(m *member) bool { return isLiving(m) && r.isInTouch(m, now) }

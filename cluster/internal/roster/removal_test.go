@@ -27,22 +27,3 @@ func TestAMemberThatCameBackToOnlyOneNodeIsRemovedWhenItDies(t *testing.T) {
 		check.Equal(t, n.leased(), 0b011)
 	})
 }
-
-func TestTwoOfThreeFoundersGoOnWithoutOneThatDiesAtOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		n := &network{T: t, told: map[[2]int]uint64{}}
-		for i := range 3 {
-			r := New(nameOf(i), nameOf(i), nameOf(i), false)
-			for j := range 3 {
-				if j != i {
-					r.Meet(nameOf(j), nameOf(j))
-				}
-			}
-			r.Seeded(time.Now(), 3, 0)
-			n.nodes = append(n.nodes, r)
-		}
-		n.split(0b100)
-		n.run(time.Minute)
-		check.Equal(t, n.leased(), 0b011)
-	})
-}

@@ -87,12 +87,13 @@ type Roster struct {
 	listCount uint64
 	settledAt time.Time // zero until a list is
 
-	term     *transport.Term // nil while it has no lease
-	seededAt time.Time       // when the last search for other nodes began; see Seeded
-	newUntil time.Time       // see AwaitCallers
-	doubtAt  time.Time
-	hasNews  bool
-	clock    clock
+	term        *transport.Term // nil while it has no lease
+	seededAt    time.Time       // when the last search for other nodes began; see Seeded
+	newUntil    time.Time       // see AwaitCallers
+	hasSearched bool
+	doubtAt     time.Time
+	hasNews     bool
+	clock       clock
 }
 
 // New returns that of a node which knows no other. With allSides, it needs no majority.
@@ -126,6 +127,9 @@ func (r *Roster) merge(s *wire.Standing, from string, now time.Time) {
 		return
 	case m.status != wire.Standing_IN && s.GetStatus() == wire.Standing_IN && from != m.id:
 		return // one that only some can reach would otherwise come and go for ever
+	}
+	if m.status != wire.Standing_IN {
+		m.heardAt = now
 	}
 	m.addr, m.name, m.term = s.GetAddr(), s.GetName(), s.GetTerm()
 	r.setStatus(m, s.GetStatus(), now)
@@ -270,4 +274,10 @@ func (r *Roster) Silent() map[string]string {
 
 func (r *Roster) isInTouch(m *member, now time.Time) bool {
 	return m == r.self || now.Sub(m.heardAt) <= isRecent
+}
+
+// HasCutLink reports whether a member has been silent for long after it would have been removed, had the others lost it too.
+func (r *Roster) HasCutLink() bool {
+	now := time.Now()
+	return r.hasLease() && slices.ContainsFunc(r.present().members, func(m *member) bool { return m != r.self && now.Sub(m.heardAt) > LeaseLength+2*isRecent })
 }

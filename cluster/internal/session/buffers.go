@@ -64,7 +64,8 @@ func (b *backlog) last(size int) *frame {
 	case needed > cap(f.bytes):
 		larger := b.spare.get(needed - headerSize)
 		smaller := f.bytes
-		f.bytes = append(larger.bytes[:0], smaller...)
+		f.bytes = larger.bytes[:len(smaller)]
+		copy(f.bytes, smaller)
 		larger.bytes = smaller
 		b.spare.release(larger)
 	}

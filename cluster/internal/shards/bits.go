@@ -10,8 +10,17 @@ import (
 // Count is how many shards an Entities has. Every node must have the same, so it cannot change.
 const Count = 4096
 
+// Hash stands for a key.
+type Hash uint64
+
+// HashOf returns that of a key.
+func HashOf(key string) Hash { return Hash(xxhash.Sum64String(key)) }
+
+// Shard returns the one that the key is in.
+func (h Hash) Shard() int { return int(h % Count) }
+
 // Of returns the shard of a key.
-func Of(key string) int { return int(xxhash.Sum64String(key) % Count) }
+func Of(key string) int { return HashOf(key).Shard() }
 
 // Score ranks a node, by the hash of its name, for a shard or the hash of a key. The highest wins, so a change
 // of nodes moves few. This is the finaliser of SplitMix64. Every node must compute the same, so it cannot change.

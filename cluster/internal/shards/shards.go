@@ -7,13 +7,15 @@
 // While builds differ, a shard that has had a command which its node did not take goes to a node that takes the most types.
 //
 // A node that holds a shard gives it up when a better one wants it. It goes on wanting the shard until
-// its entities have stopped, and that is the hand-over.
+// its entities have stopped, and that is the hand-over. If some are slow, it names their keys instead,
+// and the new holder runs the rest of the shard. Those entities may be waiting for the rest.
 package shards
 
 import (
 	"cmp"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/mailroom/mailroom/transport"
 )
@@ -27,7 +29,30 @@ type Claim struct {
 	IsReady bool // it would take more
 	Wants   Bits // no other node may take these
 	Holds   Bits // it runs these
+
+	// These are sorted, and are replaced but never changed:
+	Busy     []Hash // keys of shards that it has given up, whose entities have yet to stop
+	Excepted []Hash // keys of its shards that are still busy somewhere, and must not be sent to it
 }
+
+// Runs reports whether messages for a key can be sent to the node.
+func (c *Claim) Runs(key Hash) bool {
+	_, isExcepted := slices.BinarySearch(c.Excepted, key)
+	return c.Holds.Has(key.Shard()) && !isExcepted
+}
+
+// RunsAll reports whether that holds for every key.
+func (c *Claim) RunsAll() bool { return c.Holds.IsFull() && len(c.Excepted) == 0 }
+
+func (c *Claim) isSame(other *Claim) bool {
+	return c.Term == other.Term && c.Types == other.Types && c.IsReady == other.IsReady && c.Wants == other.Wants && c.Holds == other.Holds &&
+		slices.Equal(c.Busy, other.Busy) && slices.Equal(c.Excepted, other.Excepted)
+}
+
+const (
+	isSlowAfter = 100 * time.Millisecond // most entities have stopped by then, so there are few keys to name
+	maxBusy     = 20_000
+)
 
 // View is what a node knows as it takes a step.
 type View struct {
@@ -47,8 +72,8 @@ type Set struct {
 	onFree   func()
 	term     *transport.Term
 	held     [Count]atomic.Pointer[tenure]
-	leaving  map[int]*transport.Lease // given up, and their entities have yet to stop
-	wantedAt uint64                   // the version in which it last asked for more
+	leaving  []leaving // given up, and their entities have yet to stop
+	wantedAt uint64    // the version in which it last asked for more
 
 	rivals           []rival // the ready nodes, this one first, from which these two were made:
 	byScore, byTypes Bits
@@ -59,6 +84,13 @@ type rival struct {
 	types int
 }
 
+type leaving struct {
+	shard   int
+	lease   *transport.Lease
+	since   time.Time
+	isNamed bool // its keys are, in place of the shard
+}
+
 type tenure struct {
 	lease *transport.Lease
 	since uint64 // the version of the claim that first held it
@@ -66,7 +98,7 @@ type tenure struct {
 
 // NewSet returns an empty one. onFree, which must not block, is called when it is worth taking another step.
 func NewSet(node uint64, onFree func()) *Set {
-	return &Set{Claim: Claim{Node: node}, onFree: onFree, leaving: map[int]*transport.Lease{}}
+	return &Set{Claim: Claim{Node: node}, onFree: onFree}
 }
 
 // Lease returns that under which a message may run, whose sender went by this version of the claim, or else nil.
@@ -85,7 +117,7 @@ func (s *Set) Step(v View) (hasChanged, hasEnded bool) {
 	if s.term != v.Term { // the others go by the clock, and wait for no entity
 		s.giveUp(s.Holds)
 		hasEnded = s.Holds != before.Holds || len(s.leaving) > 0
-		clear(s.leaving)
+		s.leaving = nil
 		s.term, s.Wants = v.Term, Bits{}
 	}
 	s.Term, s.Types, s.IsReady = v.TermNumber, v.Types, v.Types > 0 && v.Term != nil
@@ -99,14 +131,7 @@ func (s *Set) Step(v View) (hasChanged, hasEnded bool) {
 	lost := s.Holds.and(held.Or(wanted.without(preferred)))
 	s.giveUp(lost)
 
-	var leaving Bits
-	for shard, lease := range s.leaving {
-		if lease.IsFree() {
-			delete(s.leaving, shard)
-		} else {
-			leaving.Add(shard)
-		}
-	}
+	leaving := s.findBusy()
 	if preferred.without(s.Wants) != (Bits{}) || lost.and(held) != (Bits{}) {
 		s.wantedAt = v.NextVersion
 	}
@@ -114,17 +139,46 @@ func (s *Set) Step(v View) (hasChanged, hasEnded bool) {
 	if v.Acknowledged >= s.wantedAt {
 		s.take(preferred.without(s.Holds.Or(leaving).Or(wanted)), v)
 	}
-	if s.Claim != before {
+	s.findExcepted(v.Others)
+	if hasChanged = !s.isSame(&before); hasChanged {
 		s.Version = v.NextVersion
 	}
-	return s.Claim != before, hasEnded || lost != (Bits{})
+	return hasChanged, hasEnded || lost != (Bits{})
+}
+
+// findBusy names the keys of the slow entities, and returns the shards that it must still want for the sake of the others.
+func (s *Set) findBusy() (shards Bits) {
+	s.leaving, s.Busy = slices.DeleteFunc(s.leaving, func(l leaving) bool { return l.lease.IsFree() }), nil
+	for i := range s.leaving {
+		l := &s.leaving[i]
+		l.isNamed = l.isNamed || time.Since(l.since) >= isSlowAfter && len(s.Busy) < maxBusy
+		if !l.isNamed {
+			shards.Add(l.shard)
+			continue
+		}
+		for _, key := range l.lease.Keys() {
+			s.Busy = append(s.Busy, HashOf(key))
+		}
+	}
+	slices.Sort(s.Busy)
+	return shards
+}
+
+func (s *Set) findExcepted(others []*Claim) {
+	s.Excepted = slices.Clone(s.Busy)
+	for _, other := range others {
+		s.Excepted = append(s.Excepted, other.Busy...)
+	}
+	s.Excepted = slices.DeleteFunc(s.Excepted, func(key Hash) bool { return !s.Holds.Has(key.Shard()) })
+	slices.Sort(s.Excepted)
 }
 
 func (s *Set) giveUp(shards Bits) {
 	for shard := range shards.all {
 		s.Holds.remove(shard)
-		s.leaving[shard] = s.held[shard].Swap(nil).lease
-		s.leaving[shard].GiveUp()
+		lease := s.held[shard].Swap(nil).lease
+		lease.GiveUp()
+		s.leaving = append(s.leaving, leaving{shard: shard, lease: lease, since: time.Now()})
 	}
 }
 

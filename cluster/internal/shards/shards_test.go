@@ -79,7 +79,7 @@ func (w *world) step(n *node) bool {
 		if lease.Epoch() <= w.epochs[shard] {
 			w.Fatalf("the epoch of shard %d went from %d to %d", shard, w.epochs[shard], lease.Epoch())
 		}
-		if w.epochs[shard] = lease.Epoch(); shard%128 == 0 && lease.AddEntity() {
+		if w.epochs[shard] = lease.Epoch(); shard%128 == 0 && lease.AddEntity("k") {
 			n.running[shard] = lease
 		}
 	}
@@ -103,7 +103,7 @@ func (n *node) hear(from *node) bool {
 func (n *node) stopEntities() {
 	for shard, lease := range n.running {
 		if lease.IsGivenUp() {
-			lease.RemoveEntity()
+			lease.RemoveEntity("k")
 			delete(n.running, shard)
 		}
 	}
