@@ -18,7 +18,7 @@ import (
 // first, the error matches [ErrMailboxFull] and names who missed it. With no
 // subscriber it succeeds, and is counted in [SystemStats].
 func Publish[T any](ctx context.Context, s *System, msg T, opts ...SendOption) error {
-	if router.Intercepts[T](s.core()) {
+	if s.core().HasInterceptors() && router.Intercepts[T](s.core()) {
 		return s.core().Intercept(ctx, "publish", msg, opts, func(ctx context.Context, msg any, opts []SendOption) error {
 			return publishOne(ctx, s, msg, opts)
 		})
@@ -43,7 +43,7 @@ func PublishAll[T any](ctx context.Context, s *System, msgs []T, opts ...SendOpt
 		return 0, sentinel.Invalidf("ID: %d messages cannot share one; publish them one by one", len(msgs))
 	}
 	var failure error
-	if router.Intercepts[T](s.core()) {
+	if s.core().HasInterceptors() && router.Intercepts[T](s.core()) {
 		for accepted < len(msgs) && err == nil {
 			if err = Publish(ctx, s, msgs[accepted], opts...); err == nil {
 				accepted++
@@ -61,7 +61,7 @@ func PublishAll[T any](ctx context.Context, s *System, msgs []T, opts ...SendOpt
 // Send gives msg to the one handler of its type, and returns once it is
 // accepted. With no handler, the error is [ErrNoHandler].
 func Send[T any](ctx context.Context, s *System, msg T, opts ...SendOption) error {
-	if router.Intercepts[T](s.core()) {
+	if s.core().HasInterceptors() && router.Intercepts[T](s.core()) {
 		return interceptSend(ctx, s.core(), "send", nil, msg, opts)
 	}
 	return router.Send(ctx, s.core(), nil, msg, opts)
@@ -71,7 +71,7 @@ func Send[T any](ctx context.Context, s *System, msg T, opts ...SendOption) erro
 // is full it waits, for as long as ctx allows.
 func (r *Ref[T]) Tell(ctx context.Context, msg T, opts ...SendOption) error {
 	to := r.actor()
-	if router.Intercepts[T](to.System()) {
+	if to.System().HasInterceptors() && router.Intercepts[T](to.System()) {
 		return interceptSend(ctx, to.System(), "tell", to, msg, opts)
 	}
 	return router.Send(ctx, to.System(), to, msg, opts)
@@ -90,7 +90,7 @@ func interceptSend(ctx context.Context, s *router.System, call string, to *route
 // will, and if it has, its handler is cancelled and the error also matches
 // [ErrOutcomeUnknown].
 func Request[R, Q any](ctx context.Context, s *System, req Q, opts ...SendOption) (R, error) {
-	if router.Intercepts[Q](s.core()) {
+	if s.core().HasInterceptors() && router.Intercepts[Q](s.core()) {
 		return interceptRequest[R](ctx, s.core(), "request", nil, req, opts)
 	}
 	return router.Request[R](ctx, s.core(), nil, req, opts)
@@ -100,7 +100,7 @@ func Request[R, Q any](ctx context.Context, s *System, req Q, opts ...SendOption
 // that answers with [Reply].
 func Ask[R, T any](ctx context.Context, ref *Ref[T], msg T, opts ...SendOption) (R, error) {
 	to := ref.actor()
-	if router.Intercepts[T](to.System()) {
+	if to.System().HasInterceptors() && router.Intercepts[T](to.System()) {
 		return interceptRequest[R](ctx, to.System(), "ask", to, msg, opts)
 	}
 	return router.Request[R](ctx, to.System(), to, msg, opts)

@@ -51,20 +51,27 @@ type chunk[T any] struct {
 // dropped, so a worker can read ahead with no lock while senders append.
 type line[T any] struct {
 	head, tail *chunk[T]
-	first, end int32 // in head and in tail
+	first, end uint32 // in head and in tail
 	length     int
 }
 
 func (l *line[T]) front() *slot[T] { return &l.head.slots[l.first] }
-func (l *line[T]) back() *slot[T]  { return &l.tail.slots[l.end-1] }
+func (l *line[T]) back() *slot[T]  { return &l.tail.slots[(l.end-1)%chunkSize] }
 
 func (l *line[T]) push(s *slot[T], spare *sync.Pool) {
-	if l.tail == nil || l.end == chunkSize {
+	if l.isFull() {
 		l.extend(spare)
 	}
-	l.tail.slots[l.end].set(s)
+	l.grow().set(s)
+}
+
+func (l *line[T]) isFull() bool { return l.end%chunkSize == 0 }
+
+// grow returns a new slot at the back of a line that is not full.
+func (l *line[T]) grow() *slot[T] {
 	l.end++
 	l.length++
+	return l.back()
 }
 
 func (l *line[T]) extend(spare *sync.Pool) {
@@ -72,6 +79,7 @@ func (l *line[T]) extend(spare *sync.Pool) {
 	if l.tail == nil {
 		l.head = next
 	} else {
+		clear(next.slots[:]) // a worker had it last; this fetches it all at once, and not a slot at a time under the lock
 		l.tail.next = next
 	}
 	l.tail, l.end = next, 0
@@ -82,7 +90,7 @@ func (l *line[T]) drop(n int, spare *sync.Pool) {
 	for l.length -= n; n > 0; {
 		step := min(n, chunkSize-int(l.first))
 		clear(l.head.slots[l.first:][:step])
-		l.first += int32(step)
+		l.first += uint32(step)
 		n -= step
 		if used := l.head; l.first == chunkSize || n == 0 && l.length == 0 {
 			l.head, l.first, used.next = used.next, 0, nil
@@ -90,7 +98,7 @@ func (l *line[T]) drop(n int, spare *sync.Pool) {
 		}
 	}
 	if l.length == 0 {
-		l.tail = nil
+		l.tail, l.end = nil, 0
 	}
 }
 

@@ -35,7 +35,10 @@ func (m *Mailbox[T]) lineUp(s *slot[T]) {
 func (m *Mailbox[T]) makeReady(s *slot[T], goesLast bool) {
 	s.ticket.enter(ready)
 	if line := &m.ready.line; goesLast && (line.length == 0 || line.back().rank>>seqBits <= s.rank>>seqBits) {
-		line.push(s, &m.pools.chunks)
+		if line.isFull() {
+			line.extend(&m.pools.chunks)
+		}
+		line.grow().set(s)
 	} else {
 		m.interruptSpan()
 		m.ready.push(s, &m.pools.chunks)

@@ -115,6 +115,9 @@ func Intercepts[T any](s *System) bool {
 	return s.config.Sends.first != nil && s.config.Sends.mayTake(reflect.TypeFor[T]())
 }
 
+// HasInterceptors is a part of Intercepts that costs no call.
+func (s *System) HasInterceptors() bool { return s.config.Sends.first != nil }
+
 // Intercept takes a message through the interceptors, and then to send.
 func (s *System) Intercept(ctx context.Context, call string, msg any, opts []SendOption, send func(context.Context, any, []SendOption) error) error {
 	var given sending

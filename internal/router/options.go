@@ -83,8 +83,8 @@ func (s *sending) begin(ctx context.Context, sys *System, opts []SendOption) err
 		if err := ctx.Err(); err != nil {
 			return fmt.Errorf("mailroom: the message was not sent: %w", err)
 		}
-		if s.From = sys.handlerOf(ctx); s.From != nil {
-			s.Meta = process.Of(s.From).AsSender()
+		if c := message.From(ctx); sys.tree.Own(c) != nil {
+			s.From, s.Meta = c, process.Of(c).AsSender()
 		}
 		s.Meta = sys.propagator.Capture(ctx, s.Meta)
 	}
