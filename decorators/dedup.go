@@ -38,7 +38,7 @@ func dedup[T any](keyOf func(context.Context, T) (string, error), window time.Du
 		keys := &keys{clock: clock.New(), set: keyset.New[struct{}](window, keyset.DefaultLimit)}
 		return func(ctx context.Context, msg T) error {
 			text, err := keyOf(ctx, msg)
-			key := keyset.KeyOf(text)
+			key := keys.set.KeyOf(text)
 			switch {
 			case err != nil:
 				return err

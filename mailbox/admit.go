@@ -126,7 +126,7 @@ func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 			k.order = m.more.orderKey(msg)
 		}
 		if !k.isUnwanted && c.DedupKey != nil && (t == nil || t.Owner == nil) {
-			k.dedup = keyset.KeyOf(m.more.dedupKey(msg))
+			k.dedup = m.more.claims.KeyOf(m.more.dedupKey(msg))
 		}
 		return nil
 	})

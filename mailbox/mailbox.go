@@ -186,7 +186,7 @@ func (m *Mailbox[T]) unlockAndAct() {
 	tell := m.hasChanged && m.state.IsWatched
 	m.hasChanged = false
 	var w *worker[T]
-	if m.hasWaits || m.needsWorker() {
+	if m.hasWaits || m.needsWorker() && m.ready.len() > 0 {
 		w = m.act()
 	}
 	m.mu.Unlock()

@@ -8,6 +8,9 @@ import (
 
 // next returns the message that is first in line, unless something holds it up.
 func (m *Mailbox[T]) next() *slot[T] {
+	if m.ready.len() == 0 {
+		return nil
+	}
 	s := m.peek(&m.ready)
 	switch {
 	case s == nil || m.soloRuns || m.lineHolds > 0 && !s.rank.holdsLine() || s.ticket.runsAlone() && m.running > 0:

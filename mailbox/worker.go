@@ -89,7 +89,7 @@ func (w *worker[T]) take() bool {
 	if m.more != nil && m.more.isOverdue {
 		m.advance()
 	}
-	for m.state.isWorking() && m.active <= m.maxWorkers && m.nextStart(m.state.isDraining()) == 0 {
+	for m.ready.len() > 0 && m.state.isWorking() && m.active <= m.maxWorkers && m.nextStart(m.state.isDraining()) == 0 {
 		w.taken = m.take(w.taken[:0])
 		if t := w.taken[0].ticket; len(w.taken) > 1 || t != nil && (t.IsRequest || t.Owner != nil) {
 			w.taken = slices.DeleteFunc(w.taken, m.concludeIfUnwanted)

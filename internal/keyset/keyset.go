@@ -2,7 +2,7 @@
 package keyset
 
 import (
-	"crypto/sha256"
+	"hash/maphash"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/clock"
@@ -13,15 +13,14 @@ const DefaultLimit = 1_000_000
 
 // Key stands for a user's key. It is small whatever the length of that, and has no pointer for
 // the collector to follow. The zero Key is that of the empty string, which is no key.
-type Key [16]byte
+type Key struct{ a, b uint64 }
 
-// KeyOf returns half of the key's SHA-256, which no other key can be made to have.
-func KeyOf(key string) Key {
+// KeyOf returns 128 bits of hash, under seeds that are the set's secret, so no other key can be made to have them. It needs no lock.
+func (s *Set[V]) KeyOf(key string) Key {
 	if key == "" {
 		return Key{}
 	}
-	sum := sha256.Sum256([]byte(key))
-	return Key(sum[:16])
+	return Key{maphash.String(s.seeds[0], key), maphash.String(s.seeds[1], key)}
 }
 
 // IsSet reports whether there is a key.
@@ -30,11 +29,12 @@ func (k Key) IsSet() bool { return k != Key{} }
 // Set tracks the keys that are in progress, each with its owner, and those
 // that succeeded lately. It is not safe for concurrent use.
 type Set[V any] struct {
+	seeds  [2]maphash.Seed
 	window time.Duration
 	limit  int
 	owners map[Key]V
 	done   map[Key]struct{}
-	byAge  []memory // one per key in done; the window is fixed, so this is also by expiry
+	byAge  [][]memory // in pieces, so that it is never copied. One per key in done; the window is fixed, so this is also by expiry
 }
 
 type memory struct {
@@ -45,7 +45,7 @@ type memory struct {
 // New returns a Set that remembers up to limit keys for window each.
 // With no window it remembers none.
 func New[V any](window time.Duration, limit int) *Set[V] {
-	return &Set[V]{window: window, limit: limit, owners: map[Key]V{}}
+	return &Set[V]{seeds: [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}, window: window, limit: limit, owners: map[Key]V{}}
 }
 
 // Owner returns who has claimed key.
@@ -72,7 +72,7 @@ func (s *Set[V]) Remembers(key Key, clk *clock.Clock) bool {
 
 // Expire forgets the keys whose window has passed.
 func (s *Set[V]) Expire(now clock.Time) {
-	for len(s.byAge) > 0 && s.byAge[0].until <= now {
+	for len(s.byAge) > 0 && s.byAge[0][0].until <= now {
 		s.forgetOldest()
 	}
 }
@@ -82,7 +82,8 @@ func (s *Set[V]) EmptyAt() clock.Time {
 	if len(s.byAge) == 0 {
 		return clock.Never
 	}
-	return s.byAge[len(s.byAge)-1].until
+	last := s.byAge[len(s.byAge)-1]
+	return last[len(last)-1].until
 }
 
 // Remember records that key succeeded. At the limit the oldest key is forgotten.
@@ -94,18 +95,25 @@ func (s *Set[V]) Remember(key Key, now clock.Time) {
 	if s.done == nil {
 		s.done = map[Key]struct{}{}
 	}
-	s.done[key] = struct{}{}
-	if len(s.done) > len(s.byAge) { // it is new
-		s.byAge = append(s.byAge, memory{key, now.Add(s.window)})
+	before := len(s.done)
+	if s.done[key] = (struct{}{}); len(s.done) == before {
+		return
 	}
-	if len(s.byAge) > s.limit {
+	if n := len(s.byAge); n == 0 || len(s.byAge[n-1]) == cap(s.byAge[n-1]) {
+		s.byAge = append(s.byAge, make([]memory, 0, min(max(before, 4), 1024)))
+	}
+	last := &s.byAge[len(s.byAge)-1]
+	*last = append(*last, memory{key, now.Add(s.window)})
+	if len(s.done) > s.limit {
 		s.forgetOldest()
 	}
 }
 
 func (s *Set[V]) forgetOldest() {
-	delete(s.done, s.byAge[0].key)
-	if s.byAge = s.byAge[1:]; len(s.byAge) == 0 {
+	delete(s.done, s.byAge[0][0].key)
+	if s.byAge[0] = s.byAge[0][1:]; len(s.done) == 0 {
 		s.done, s.byAge = nil, nil // a map never shrinks
+	} else if len(s.byAge[0]) == 0 {
+		s.byAge[0], s.byAge = nil, s.byAge[1:]
 	}
 }
