@@ -77,7 +77,7 @@ func (m *Mailbox[T]) Set(s State) {
 	if !s.isWorking() {
 		m.interruptSpan()
 	}
-	if narrows {
+	if narrows && m.hasWaits {
 		m.refuseSenders(func(one *sender) bool { return !s.admits(one.from, one.isInside) })
 	}
 	m.hasChanged = false
@@ -96,7 +96,10 @@ func (m *Mailbox[T]) Status() Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	s := Status{IsBusy: m.workers != nil, Pending: m.pending(), accepted: m.ledger.Accepted}
-	s.NextWork = min(m.nextStart(true), m.nextDue(), m.nextUnlimited())
+	s.NextWork = clock.Never
+	if s.Pending > 0 {
+		s.NextWork = min(m.nextStart(true), m.nextDue(), m.nextUnlimited())
+	}
 	return s
 }
 

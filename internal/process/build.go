@@ -1,6 +1,7 @@
 package process
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -24,16 +25,14 @@ func (p *Process) Open(parent *Incarnation) error {
 
 // Spawn puts a stateful actor in the tree, and makes its state. by is the handler that spawns it, or nil.
 func (p *Process) Spawn(parent *Incarnation, by *message.Context) error {
-	task := by.Waiter() // a wait in create is one of that handler
-	if task == nil {
-		task = p.newTask()
-	}
+	c := message.NewContext(p.newIncarnation(), nil)
+	task := cmp.Or(by.Waiter(), c) // a wait in create is one of that handler
 	p.control = task
 	p.holdForPolls()
 	if err := p.adopt(parent); err != nil {
 		return err
 	}
-	err := p.build(task)
+	err := p.buildWith(c, task)
 	if err == nil {
 		p.StartPolls()
 	}
@@ -72,7 +71,12 @@ func (p *Process) release() { p.change(func() { p.control = nil }) }
 
 // build starts a new incarnation. The caller has the actor to itself.
 func (p *Process) build(task *message.Context) error {
-	in := p.newIncarnation()
+	return p.buildWith(message.NewContext(p.newIncarnation(), nil), task)
+}
+
+// buildWith is build, given the context for create.
+func (p *Process) buildWith(c, task *message.Context) error {
+	in := Of(c)
 	p.mu.Lock()
 	if p.isClosed {
 		defer p.mu.Unlock()
@@ -88,7 +92,7 @@ func (p *Process) build(task *message.Context) error {
 		return nil
 	}
 	var state any
-	err := p.call(message.NewContext(in, nil), task, func(ctx context.Context) (err error) {
+	err := p.call(c, task, func(ctx context.Context) (err error) {
 		state, err = create(ctx)
 		return err
 	})
@@ -129,13 +133,15 @@ func (p *Process) teardown(task *message.Context) {
 	p.mu.Lock()
 	in := p.current
 	if in != nil {
-		in.isEnding.Store(true)
+		in.isEnding.Store(true) // so it gets no more children
 	}
+	hasChildren := p.more != nil && p.more.first != nil
 	p.mu.Unlock()
 	if in == nil {
 		return
+	} else if hasChildren {
+		p.dismissChildren(task)
 	}
-	p.dismissChildren(task)
 	in.lifetime.Cancel() // before the hook, which may wait for goroutines that use this context
 	if hook, ok := in.state.(stopper); ok {
 		p.runStopHook(task, hook)

@@ -41,14 +41,18 @@ func (d *Directory) claim(p *Process) error {
 	case d.processes == nil:
 		d.processes, d.groups = map[string]*Process{}, map[string]*Group{}
 	}
-	if d.groups[group] == nil && len(d.groups) >= maxGroups {
-		group = otherGroup
-	}
-	if d.groups[group] == nil {
-		d.groups[group] = &Group{Name: group}
-	}
-	d.processes[name], p.def.group = p, d.groups[group]
+	d.processes[name], p.def.group = p, d.group(group)
 	return nil
+}
+
+func (d *Directory) group(name string) *Group {
+	if g := d.groups[name]; g != nil {
+		return g
+	} else if len(d.groups) >= maxGroups && name != otherGroup {
+		return d.group(otherGroup)
+	}
+	d.groups[name] = &Group{Name: name}
+	return d.groups[name]
 }
 
 func (d *Directory) release(p *Process, final mailbox.Ledger, restarts int64) {

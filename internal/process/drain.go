@@ -11,16 +11,16 @@ import (
 
 // markDraining makes a subtree refuse the senders outside scope.
 func (p *Process) markDraining(scope *Process, horizon clock.Time) {
-	p.change(func() {
-		x := p.extras()
-		if x.drain == nil {
-			x.drain, x.horizon = scope, horizon
-		} else if scope.isWithin(x.drain) {
-			x.drain = scope
-		}
-		x.horizon = min(x.horizon, horizon)
-	})
-	for _, child := range p.children() {
+	p.mu.Lock()
+	x, children := p.extras(), p.listChildren()
+	if x.drain == nil {
+		x.drain, x.horizon = scope, horizon
+	} else if scope.isWithin(x.drain) {
+		x.drain = scope
+	}
+	x.horizon = min(x.horizon, horizon)
+	p.unlockAndAct()
+	for _, child := range children {
 		child.markDraining(scope, horizon)
 	}
 }
@@ -61,7 +61,7 @@ func (p *Process) noteWork() {
 	isBusy := !p.isQuiet()
 	if isBusy && !x.wasBusy {
 		p.stir()
-	} else if !isBusy && p.ownsMailbox() {
+	} else if !isBusy && !p.isClosed && p.ownsMailbox() {
 		p.def.Mailbox.RefuseSenders()
 	}
 	x.wasBusy = isBusy
@@ -89,8 +89,9 @@ func (p *Process) awaitQuiet(task *message.Context) {
 	p.mu.Lock()
 	p.extras()
 	p.await(task, p.isQuiet)
+	children := p.listChildren()
 	p.mu.Unlock()
-	for _, child := range p.children() {
+	for _, child := range children {
 		child.awaitQuiet(task)
 	}
 }

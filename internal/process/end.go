@@ -28,21 +28,23 @@ func (p *Process) lastTeardown(task *message.Context) {
 		_, hasHook := p.current.state.(stopper)
 		isQuick = !hasHook
 	}
+	if isQuick {
+		p.control = task
+		p.mu.Unlock()
+		p.teardown(task)
+		p.release()
+		return
+	}
 	p.mu.Unlock()
 	isFinished, isOutOfTime := false, false
-	finish := func() {
+	go func() {
 		p.mu.Lock()
 		p.await(nil, isFree)
 		p.control = task
 		p.mu.Unlock()
 		p.teardown(task)
 		p.change(func() { p.control, isFinished = nil, true })
-	}
-	if isQuick {
-		finish()
-		return
-	}
-	go finish()
+	}()
 	if wasStuck && p.Lease() == nil { // or the hook has only until its key's next owner starts
 		return
 	}
@@ -80,13 +82,12 @@ func (p *Process) end() {
 
 // AnnounceEnd tells the watchers, and then whoever waits on Done. It calls last with the lock held.
 func (p *Process) AnnounceEnd(cause error, last func()) {
-	p.Done()
 	p.mu.Lock()
-	x := p.more
+	done, x := p.done(), p.more
 	watchers := x.watchers
 	x.hasEnded, x.watchers, x.cause = true, nil, cmp.Or(x.cause, cause)
 	last()
-	news, done := Terminated{Name: p.Name(), Err: x.cause}, x.done
+	news := Terminated{Name: p.Name(), Err: x.cause}
 	p.mu.Unlock()
 	for w := range watchers {
 		w.fire(news)
@@ -114,6 +115,10 @@ func (p *Process) HasEnded() bool {
 func (p *Process) Done() <-chan struct{} {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	return p.done()
+}
+
+func (p *Process) done() chan struct{} {
 	if p.extras().done == nil {
 		p.more.done = make(chan struct{})
 	}

@@ -168,12 +168,12 @@ func (pp *protoProcess) restart() {
 
 func (pp *protoProcess) resume() { pp.do(func() { pp.suspend(false) }) }
 
-// stop ends the process, which tells its watchers and its parent, and calls then.
-func (pp *protoProcess) stop(then func()) {
+// stop ends the process, which tells its watchers and its parent, and then takes the actor out of the system.
+func (pp *protoProcess) stop() {
 	pp.do(func() {
 		pp.isStopped = true
 		pp.invoker.InvokeSystemMessage(&actor.Stop{})
-		then()
+		pp.process.end()
 	})
 }
 

@@ -12,7 +12,7 @@ import (
 
 // stopping is a stop that has begun. The process's lock guards it.
 type stopping struct {
-	task        *message.Context
+	task        task
 	isInherited bool               // it is part of the parent's stop or restart
 	grace       *time.Timer        // aborts a stop that no caller waits for
 	interrupt   context.CancelFunc // see StopContext
@@ -39,18 +39,19 @@ func (p *Process) Stop(ctx context.Context) (*StopResult, error) {
 		t.Env.Go(p.runStop)
 	}
 	var verdict chan error
+	done := p.Done()
 	if by := from.Waiter(); by != nil {
 		verdict = make(chan error, 1)
 		defer p.watch(by, itsEnd, verdict)()
 	}
 	select {
-	case <-p.Done():
+	case <-done:
 	case err := <-verdict:
 		p.StopSoon()
 		return nil, err
 	case <-ctx.Done():
 		abort([]*Process{p}, ctx.Err())
-		<-p.Done()
+		<-done
 	}
 	return p.stopResult(), nil
 }
@@ -74,7 +75,8 @@ func (p *Process) beginStop(horizon clock.Time, isInherited bool) (isFirst bool)
 	p.mu.Lock()
 	isFirst = p.extras().stop == nil
 	if isFirst {
-		p.more.stop = &stopping{task: p.newTask(), isInherited: isInherited}
+		p.more.stop = &stopping{isInherited: isInherited}
+		p.more.stop.task.init(p)
 	}
 	p.mu.Unlock()
 	p.markDraining(p, horizon)
@@ -83,9 +85,7 @@ func (p *Process) beginStop(horizon clock.Time, isInherited bool) (isFirst bool)
 
 // runStop takes a process from draining to ended. After an abort it waits for no stuck code, so it always returns.
 func (p *Process) runStop() {
-	p.mu.Lock()
-	task := p.more.stop.task
-	p.mu.Unlock()
+	task := &p.more.stop.task.context // which beginStop has set for good
 	isRoot, extensions := p.parent == nil, &p.def.tree.Extensions
 	if isRoot {
 		extensions.drain()
@@ -109,8 +109,7 @@ func (p *Process) runStop() {
 	if p.entity != nil {
 		p.end()
 	} else {
-		p.def.proto.stop(p.end)
-		<-p.Done()
+		p.def.proto.stop()
 	}
 }
 

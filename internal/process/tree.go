@@ -133,9 +133,13 @@ func (p *Process) removeChild(child *Process) {
 }
 
 // children returns the oldest first.
-func (p *Process) children() (list []*Process) {
+func (p *Process) children() []*Process {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	return p.listChildren()
+}
+
+func (p *Process) listChildren() (list []*Process) {
 	if p.more != nil {
 		for child := p.more.first; child != nil; child = child.next {
 			list = append(list, child)

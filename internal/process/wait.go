@@ -68,18 +68,21 @@ func (p *Process) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 		if w.Subject == itsHandlers {
 			gates[i] = handlers
 		} else if x := p.extras(); x.stop != nil && !x.hasEnded {
-			gates[i] = &deadlock.Gate{Holders: []*message.Context{x.stop.task}}
+			gates[i] = &deadlock.Gate{Holders: []*message.Context{&x.stop.task.context}}
 		}
 	}
 	return gates
 }
 
 // newTask returns an identity for a piece of lifecycle work on the process.
-func (p *Process) newTask() *message.Context {
-	task := new(struct {
-		context message.Context
-		actor   Incarnation
-	})
-	task.actor.process, task.context.Actor = p, &task.actor
-	return &task.context
+func (p *Process) newTask() *message.Context { return new(task).init(p) }
+
+type task struct {
+	context message.Context
+	actor   Incarnation
+}
+
+func (t *task) init(p *Process) *message.Context {
+	t.actor.process, t.context.Actor = p, &t.actor
+	return &t.context
 }
