@@ -124,7 +124,7 @@ func TestARetryWaitIsServedOnceWhenItsKeyMoves(t *testing.T) {
 }
 
 func TestAMovePausesOnlyItsKeys(t *testing.T) {
-	onJoinAndLeave(t, nil, func(t *testing.T, c *tallies, client *node, move func()) {
+	onJoinAndLeave(t, nil, func(t *testing.T, _ *tallies, client *node, move func()) {
 		var longest atomic.Int64
 		done := make(chan struct{})
 		for i := range someKeys {

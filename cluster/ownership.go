@@ -208,11 +208,12 @@ func (n *Node) applyClaims(p *peer, t *wire.Table) {
 }
 
 func (n *Node) setClaim(name, id string, c *shards.Claim) {
-	if c == nil {
+	switch {
+	case c == nil:
 		delete(n.claims[name], id)
-	} else if n.claims[name] == nil {
+	case n.claims[name] == nil:
 		n.claims[name] = map[string]*shards.Claim{id: c}
-	} else {
+	default:
 		n.claims[name][id] = c
 	}
 	if len(n.claims[name]) == 0 {

@@ -52,13 +52,13 @@ func (p *Propagator) Capture(ctx context.Context, m *Meta) *Meta {
 		carried = throughHeaders(ctx, configured)
 	}
 	if span := ctx.Value(spanKey); span != nil || carried != nil {
-		return m.withTrace(span, carried)
+		return m.withTrace(carried, span)
 	}
 	return m
 }
 
 // withTrace is Copy, with the trace in the same allocation.
-func (m *Meta) withTrace(value any, carried context.Context) *Meta {
+func (m *Meta) withTrace(carried context.Context, value any) *Meta {
 	both := new(struct {
 		meta  Meta
 		trace Trace
