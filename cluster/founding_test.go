@@ -39,3 +39,17 @@ func TestANodeWhoseSeedsDoNotResolveFoundsNoSecondCluster(t *testing.T) {
 		c.db.verify(t)
 	})
 }
+
+func TestNewNodesThatOutnumberTheirClusterFoundNoSecond(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCounting(t)
+		everybody := func(cfg *cluster.Config) { cfg.Seeds = []string{"a", "x", "y"} }
+		c.host("a")
+		c.Partition("a")
+		x := c.host("x", everybody)
+		c.host("y", everybody)
+		time.Sleep(time.Minute)
+		check.Is(t, x.Health(bg), cluster.ErrNoMajority)
+		c.Heal()
+	})
+}

@@ -17,7 +17,7 @@ var ErrNoMajority = errors.New("mailroom: this node is cut off from most of its 
 
 func (n *Node) errNoMajority() error {
 	if n.roster.LacksSeeds() {
-		return fmt.Errorf("%w: the seeds %s do not answer; mend the network, or take those that have stopped for good out of Config.Seeds", ErrNoMajority, quoteAll(n.silentSeeds))
+		return fmt.Errorf("%w: the seeds %s do not answer; mend the network, or take those that have stopped for good out of Config.Seeds, or give them to Node.Remove", ErrNoMajority, quoteAll(n.silentSeeds))
 	}
 	return fmt.Errorf("%w: it does not hear from %s; mend the network, start those nodes again under their names, or call Node.Remove for any that has stopped for good",
 		ErrNoMajority, quoteAll(slices.Collect(maps.Values(n.roster.Silent()))))

@@ -61,13 +61,16 @@ func (n *Node) Members() []Member {
 	return members
 }
 
-// Remove tells the cluster that a member which does not answer has stopped for good, so that it is no longer counted.
+// Remove tells the cluster that a member or seed which does not answer has stopped for good, so that it is no longer counted.
 // Use it when a machine has died, and left the others with [ErrNoMajority]. If that node is in fact
 // running on the other side of a partition, both sides may then run its entities.
 func (n *Node) Remove(name string) error {
 	n.mu.Lock()
 	defer n.unlockAndMove()
-	err := fmt.Errorf("%w %q: only a member that does not answer can be removed; Health names those", actors.ErrUnknownNode, name)
+	err := fmt.Errorf("%w %q: only a member or seed that does not answer can be removed; Health names those", actors.ErrUnknownNode, name)
+	if slices.Contains(n.silentSeeds, name) && !slices.Contains(n.removedSeeds, name) {
+		n.removedSeeds, err = append(n.removedSeeds, name), nil
+	}
 	for id, silent := range n.roster.Silent() {
 		if silent == name {
 			n.roster.MarkGone(id)

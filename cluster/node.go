@@ -53,10 +53,11 @@ type Node struct {
 	lost             map[string]time.Time
 	dialling         map[string]bool // the addresses that searches are
 	silentSeeds      []string        // in the last search
-	rejections       []error         // the same
-	rejectedAt       time.Time       // when that was last logged
-	sessions         uint64          // that it has begun
-	lookedAt, wokeAt time.Time       // the last tick, and the last after a long gap
+	removedSeeds     []string
+	rejections       []error   // the same
+	rejectedAt       time.Time // when that was last logged
+	sessions         uint64    // that it has begun
+	lookedAt, wokeAt time.Time // the last tick, and the last after a long gap
 
 	// Ownership:
 	roster        *roster.Roster

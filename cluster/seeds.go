@@ -22,7 +22,6 @@ const (
 // search is one round of contacting the seeds, and the lost members, that gossip does not know. The node's lock guards it.
 type search struct {
 	began      time.Time
-	answered   int
 	silent     []string
 	rejections []error
 }
@@ -53,7 +52,7 @@ func (n *Node) keepSearching() {
 
 // search returns the rejections.
 func (n *Node) search(ctx context.Context) error {
-	s := &search{began: time.Now(), answered: 1}
+	s := &search{began: time.Now()}
 	var addrs []string
 	for _, seed := range n.cfg.Seeds {
 		resolved, _ := resolve(ctx, n.net.host, seed, n.net.addr.Port())
@@ -76,13 +75,14 @@ func (n *Node) search(ctx context.Context) error {
 	tries.Wait()
 	n.mu.Lock()
 	defer n.unlockAndMove()
-	n.roster.Seeded(s.began, s.answered, len(s.silent))
+	s.silent = slices.DeleteFunc(s.silent, func(seed string) bool { return slices.Contains(n.removedSeeds, seed) })
+	n.roster.Seeded(s.began, len(s.silent))
 	n.silentSeeds, n.rejections = s.silent, s.rejections
 	n.reconcile()
 	return errors.Join(s.rejections...)
 }
 
-// toDial adds the lost members to some seeds, and counts those that need no dial.
+// toDial adds the lost members to some seeds, and leaves out those that need no dial.
 func (n *Node) toDial(s *search, addrs []string) []string {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -98,9 +98,7 @@ func (n *Node) toDial(s *search, addrs []string) []string {
 	}
 	return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(addrs))), func(addr string) bool {
 		switch {
-		case addr == n.Addr() || n.self.leaving:
-		case known[addr]:
-			s.answered++
+		case addr == n.Addr() || n.self.leaving || known[addr]:
 		case n.dialling[addr]:
 			s.silent = append(s.silent, addr)
 		default:
@@ -118,7 +116,6 @@ func (n *Node) contact(ctx context.Context, s *search, addr string) {
 	delete(n.dialling, addr)
 	switch {
 	case err == nil && answer.GetFrom() != n.self.id:
-		s.answered++
 		n.roster.Meet(answer.GetFrom(), answer.GetFromAddr())
 	case errors.Is(err, ErrRejected):
 		s.silent, s.rejections = append(s.silent, addr), append(s.rejections, err)

@@ -83,6 +83,9 @@ func TestNoMajorityNamesTheCureForADeadSeed(t *testing.T) {
 		time.Sleep(time.Minute)
 		err := check.Err(actors.Request[string](bg, b.System, bump{Key: "k"}))
 		check.Is(t, err, cluster.ErrNoMajority)
-		check.Says(t, err, a.Addr(), "Seeds")
+		check.Says(t, err, a.Addr(), "Seeds", "Node.Remove")
+		check.OK(t, b.Remove(a.Addr()))
+		time.Sleep(10 * time.Second)
+		check.Equal(t, check.Must(actors.Request[string](bg, b.System, bump{Key: "k"})), "b")
 	})
 }

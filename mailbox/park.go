@@ -99,8 +99,8 @@ func (m *Mailbox[T]) takePark(serial string, msg T, a *Arrival) bool {
 	}
 	delete(x.parks, serial)
 	s := p.place
-	if s.meta != nil && s.meta.Origin != nil {
-		a.Meta.Origin = s.meta.Origin // which knows where its next letter goes
+	if s.meta != nil && s.meta.Origin != nil && s.meta.IsKept {
+		a.Meta.Origin, a.Meta.IsKept = s.meta.Origin, true // which knows where its next letter goes
 	}
 	a.Meta.Lease = s.meta.OwnLease()
 	a.Ticket.holdsLine, a.Ticket.dedupKey = s.ticket.holdsLine, s.ticket.dedupKey

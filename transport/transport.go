@@ -215,3 +215,11 @@ type InstantReceipt interface {
 	Receipt
 	Instant()
 }
+
+// LendingReceipt is the Receipt of a message whose Body is valid only until Deliver returns.
+// Most messages succeed at their first attempt, and never need it again.
+type LendingReceipt interface {
+	Receipt
+	// Payload returns a copy, unless the mailbox's part has ended.
+	Payload() (Payload, bool)
+}

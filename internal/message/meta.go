@@ -20,6 +20,7 @@ type Meta struct {
 	Lease       *Lease // under which it was let in, if it is for an entity that other processes could run
 	Origin      Origin // nil unless the message came from another process or from a store
 	Redelivered bool
+	IsKept      bool // by a store or broker
 	// HasSink says that the Origin is an instant [Sink], which must hear of the outcome.
 	// A message that has one and succeeds needs no other record in its mailbox.
 	HasSink bool

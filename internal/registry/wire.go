@@ -151,7 +151,7 @@ type Kept struct {
 
 // Decode implements message.Origin.
 func (r *Received) Decode() (msg any, err error) {
-	if r.Wire != nil {
+	if r != nil && r.Wire != nil {
 		err = guard.Isolate(func() (err error) { msg, err = r.Wire.Decode(&r.Payload); return err })
 	}
 	return msg, err
@@ -162,10 +162,11 @@ func ReceivedOf(m *message.Meta) *Received {
 	if m == nil {
 		return nil
 	}
-	if origin, ok := m.Origin.(interface{ received() *Received }); ok {
-		return origin.received()
+	if origin, ok := m.Origin.(interface{ Received() *Received }); ok {
+		return origin.Received()
 	}
 	return nil
 }
 
-func (r *Received) received() *Received { return r }
+// Received returns r. Another kind of message.Origin can have the same method, and make one when it is asked.
+func (r *Received) Received() *Received { return r }

@@ -23,17 +23,18 @@ const maxCrashes = 5
 
 // inbound is a message from a transport. It is the Origin of its Meta, and the mailbox's message.Sink.
 type inbound struct {
-	meta message.Meta
-	registry.Received
-	actor   *Actor
-	receipt transport.Receipt
-	want    transport.Want
+	meta     message.Meta
+	wire     *registry.Wire     // nil if it could not be decoded
+	received *registry.Received // nil if its receipt only lends the body
+	actor    *Actor
+	receipt  transport.Receipt
 }
 
 // followed is an inbound that somebody waits for, or can take back, in one allocation. It is the transport's Held.
 type followed struct {
 	mailbox.Ticket
-	inbound inbound
+	inbound
+	want    transport.Want
 	carried mailbox.Carried
 	history supervisor.History
 	context message.Detailed
@@ -56,9 +57,9 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 	arrival.Meta, in.meta.HasSink = &in.meta, held == nil
 
 	box := a.Mailbox()
-	msg, err := in.decode()
+	msg, err := in.decode(&m.Payload)
 	if err != nil || m.Unreadable != nil {
-		box.TurnAway(m.Payload, arrival, cmp.Or(m.Unreadable, err))
+		box.TurnAway(in.Received().Payload, arrival, cmp.Or(m.Unreadable, err))
 		return nil, nil
 	}
 	if a.kind == Entities {
@@ -71,7 +72,7 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 	}
 	switch {
 	case err != nil && (m.Want == transport.Reply || m.Want == transport.Outcome):
-		box.Refuse(in, registry.Refusal{Err: err})
+		box.Refuse(arrival.Ticket.Sink, registry.Refusal{Err: err})
 		return nil, nil
 	case err != nil:
 	case m.Crashes >= maxCrashes:
@@ -93,7 +94,7 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 
 // findLease gives a message for Entities its key and its lease. An ErrInvalid says that it can run nowhere.
 func (in *inbound) findLease(m *transport.Message, msg any) error {
-	key, err := in.actor.entityKey(in.Wire, msg)
+	key, err := in.actor.entityKey(in.wire, msg)
 	leased, isLeased := in.receipt.(transport.LeasedReceipt)
 	switch {
 	case errors.Is(err, sentinel.ErrInvalid):
@@ -135,7 +136,8 @@ func post(ctx context.Context, box mailbox.Untyped, msg any, a mailbox.Arrival) 
 
 func (a *Actor) newFollowed(m *transport.Message) *followed {
 	f := new(followed)
-	f.Sink, f.Carried, f.History, f.First, f.IsRequest = &f.inbound, &f.carried, &f.history, &f.context, m.Want == transport.Reply
+	f.Sink, f.Carried, f.History, f.First = f, &f.carried, &f.history, &f.context
+	f.want, f.IsRequest = m.Want, m.Want == transport.Reply
 	f.carried = mailbox.Carried{
 		Waited: m.Waited, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
 		IsAwaited:   m.Want != transport.Nothing && m.Want != transport.Settlement,
@@ -152,14 +154,30 @@ func (a *Actor) newFollowed(m *transport.Message) *followed {
 }
 
 func (in *inbound) read(a *Actor, m *transport.Message, receipt transport.Receipt) {
-	in.actor, in.receipt, in.want = a, receipt, m.Want
+	in.actor, in.receipt, in.meta.Origin = a, receipt, in
 	a.System().readEnvelope(m, &in.meta)
-	in.Payload, in.meta.Origin = m.Payload, in
+	if _, isLent := receipt.(transport.LendingReceipt); !isLent {
+		in.received = &registry.Received{Payload: m.Payload}
+	}
 	if m.Durable {
-		in.Kept = &registry.Kept{Address: transport.Address{Kind: a.endpointKind(), Name: a.Name(), Node: m.Node, Topic: m.Topic}, Priority: m.Priority}
-		in.Kept.Burier, _ = receipt.(transport.Burier)
+		kept := &registry.Kept{Address: transport.Address{Kind: a.endpointKind(), Name: a.Name(), Node: m.Node, Topic: m.Topic}, Priority: m.Priority}
+		kept.Burier, _ = receipt.(transport.Burier)
+		in.received.Kept, in.meta.IsKept = kept, true
 	}
 }
+
+// Received is for registry.ReceivedOf. It returns nil if the bytes were only lent, and have gone back.
+func (in *inbound) Received() *registry.Received {
+	if lending, ok := in.receipt.(transport.LendingReceipt); ok {
+		if p, ok := lending.Payload(); ok {
+			return &registry.Received{Payload: p, Wire: in.wire}
+		}
+	}
+	return in.received
+}
+
+// Decode implements message.Origin.
+func (in *inbound) Decode() (any, error) { return in.Received().Decode() }
 
 // readEnvelope fills in an empty Meta.
 func (s *System) readEnvelope(m *transport.Message, into *message.Meta) {
@@ -171,16 +189,19 @@ func (s *System) readEnvelope(m *transport.Message, into *message.Meta) {
 	s.propagator.Extract(into)
 }
 
-func (in *inbound) decode() (any, error) {
-	w, err := in.actor.findType(in.Type)
+func (in *inbound) decode(p *transport.Payload) (any, error) {
+	w, err := in.actor.findType(p.Type)
 	if err != nil {
 		return nil, err
 	}
-	msg, err := w.Decode(&in.Payload)
-	if err == nil {
-		in.Wire = w
+	msg, err := w.Decode(p)
+	if err != nil {
+		return nil, err
 	}
-	return msg, err
+	if in.wire = w; in.received != nil {
+		in.received.Wire = w
+	}
+	return msg, nil
 }
 
 // findType returns the type that a wire name means to this actor.
@@ -219,14 +240,23 @@ func (in *inbound) IsInstant() bool {
 }
 
 func (in *inbound) Settle(ctx context.Context, o message.Outcome) error {
-	types, result := &in.actor.System().types, transport.Result{DeadLettered: o.DeadLettered}
-	if o.Err == nil && (in.want == transport.Reply || in.want == transport.AnyReply && o.Replied) {
-		result.Reply, o.Err = in.encodeReply(types, o)
-	}
+	return in.settle(ctx, o, nil)
+}
+
+func (in *inbound) settle(ctx context.Context, o message.Outcome, reply *transport.Payload) error {
+	result := transport.Result{DeadLettered: o.DeadLettered, Reply: reply}
 	if o.Err != nil {
-		result.Err = types.EncodeError(o.Err)
+		result.Err = in.actor.System().types.EncodeError(o.Err)
 	}
 	return in.receipt.Settle(ctx, result)
+}
+
+func (f *followed) Settle(ctx context.Context, o message.Outcome) error {
+	var reply *transport.Payload
+	if o.Err == nil && (f.want == transport.Reply || f.want == transport.AnyReply && o.Replied) {
+		reply, o.Err = f.encodeReply(&f.actor.System().types, o)
+	}
+	return f.settle(ctx, o, reply)
 }
 
 func (in *inbound) encodeReply(types *registry.Registry, o message.Outcome) (*transport.Payload, error) {
@@ -252,7 +282,7 @@ func (in *inbound) Release(ctx context.Context) error { return in.receipt.Releas
 // ReceiptOf returns the receipt with which a transport delivered the message of the handler that was given ctx, or nil.
 func (s *System) ReceiptOf(ctx context.Context) transport.Receipt {
 	if t := mailbox.TicketOf(s.handlerOf(ctx)); t != nil {
-		if in, ok := t.Sink.(*inbound); ok {
+		if in, ok := t.Sink.(*followed); ok {
 			return in.receipt
 		}
 	}
@@ -261,8 +291,8 @@ func (s *System) ReceiptOf(ctx context.Context) transport.Receipt {
 
 // IsDurable reports whether a store or broker has the message of the handler that was given ctx.
 func (s *System) IsDurable(ctx context.Context) bool {
-	r := s.receivedBy(ctx)
-	return r != nil && r.Kept != nil
+	c := s.handlerOf(ctx)
+	return c != nil && c.Meta != nil && c.Meta.IsKept
 }
 
 // Received returns the bytes in which the message of the handler that was given ctx came, and

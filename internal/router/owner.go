@@ -72,8 +72,8 @@ func hasWayBack(c *message.Context) bool {
 }
 
 func (a *Actor) isStray(c *message.Context) bool {
-	t, r := mailbox.TicketOf(c), registry.ReceivedOf(c.Meta)
-	return a.isShared() && (t == nil || t.Owner == nil) && (r == nil || r.Kept == nil)
+	t := mailbox.TicketOf(c)
+	return a.isShared() && (t == nil || t.Owner == nil) && (c.Meta == nil || !c.Meta.IsKept)
 }
 
 // sendOn reports false if somebody waits for the message, and it has turned out to be for here. c then has the lease.

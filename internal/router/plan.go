@@ -59,8 +59,11 @@ func (s *sending) plan(kind transport.Kind, local []*Actor, msg any, legs []leg)
 	s.isPlanned = true
 	if err := s.findKey(local, msg); err != nil {
 		return nil, nil, err
-	} else if err := s.checkAddress(); err != nil {
-		return nil, nil, err
+	}
+	if s.address.node != "" || s.address.topic != "" {
+		if err := s.checkAddress(); err != nil {
+			return nil, nil, err
+		}
 	}
 	local, legs, isKept, err := s.findPlaces(kind, local, legs)
 	if err == nil {
@@ -103,9 +106,9 @@ func (s *sending) givenKey() string {
 }
 
 // addressFor returns where the message is going. local, which may be nil, takes its type in this process.
-func (s *sending) addressFor(kind transport.Kind, local *Actor) transport.Address {
+func (s *sending) addressFor(kind transport.Kind, local *Actor) (to transport.Address) {
 	given := &s.address
-	to := transport.Address{Kind: kind, Type: s.route.Wire().Name, Key: s.key, Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.Due != 0}
+	to = transport.Address{Kind: kind, Type: s.route.Wire().Name, Key: s.key, Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.Due != 0}
 	if given.endpoint != 0 {
 		to.Kind = given.endpoint
 	}

@@ -21,7 +21,7 @@ func TestMembersThatHaveGoneAreForgottenWhileOthersComeAndGo(t *testing.T) {
 			}
 			for range 15 * 60 / 5 {
 				for _, from := range nodes {
-					from.Seeded(time.Now(), len(nodes), 0)
+					from.Seeded(time.Now(), 0)
 					for _, to := range nodes {
 						if link := [2]*Roster{from, to}; from != to {
 							ping, version := from.Ping(told[link])

@@ -33,10 +33,10 @@ func (r *Roster) lapse(ended uint64) {
 }
 
 // Seeded says that a search for other nodes, which began then, has met all that answered. A node starts the
-// first lease of a cluster only after one, and only if more of the addresses answered, its own included, than were silent.
-func (r *Roster) Seeded(began time.Time, answered, silent int) {
+// first lease of a cluster only after one in which no address was silent, since that could be a cluster of one.
+func (r *Roster) Seeded(began time.Time, silent int) {
 	r.hasSearched = true
-	if answered > silent || r.allSides || !r.settledAt.IsZero() {
+	if silent == 0 || r.allSides || !r.settledAt.IsZero() {
 		r.seededAt = began
 	}
 }
@@ -161,7 +161,7 @@ func (r *Roster) isOutvoted(silent *member, now time.Time) bool {
 	return !slices.ContainsFunc(r.lists, func(l *list) bool { return !r.isMajority(l, counts, isVoter) })
 }
 
-// LacksSeeds reports whether too few seeds answer for the node to start a cluster, and it has found none.
+// LacksSeeds reports whether a silent seed keeps the node from starting a cluster, and it has found none.
 func (r *Roster) LacksSeeds() bool {
 	return r.hasSearched && r.settledAt.IsZero() && r.seededAt.IsZero() && !r.mayStart()
 }

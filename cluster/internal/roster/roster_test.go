@@ -31,7 +31,7 @@ func newNetwork(t *testing.T, size int, allSides bool) *network {
 			r.Meet(nameOf(j), nameOf(j))
 			n.nodes[j].Meet(nameOf(i), nameOf(i))
 		}
-		r.Seeded(time.Now(), size, 0)
+		r.Seeded(time.Now(), 0)
 		n.nodes = append(n.nodes, r)
 	}
 	n.split(0)

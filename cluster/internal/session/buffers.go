@@ -7,14 +7,14 @@ import (
 	"sync/atomic"
 )
 
-// frame is one as it goes on the wire. It is also the record of its messages, for sending them again.
+// frame is one as it goes on the wire. It is also the record of its messages, at both ends, until they are settled.
 type frame struct {
 	bytes []byte
 	users atomic.Int32 // its channel, and its unsettled messages as one
 
-	// These are an Outbound's:
 	unsettled int
-	endTag    uint64 // after that of its last message
+	endTag    uint64 // of an Outbound's: after that of its last message
+	isLent    bool   // of an Inbound's: its messages are among its users
 }
 
 // capacities are the sizes of frames that are recycled. So a frame holds at most 12 times what it needs, or 1 KiB.
@@ -33,7 +33,7 @@ func (s *Buffers) get(size int) (f *frame) {
 	if f == nil {
 		f = &frame{bytes: make([]byte, 0, size)}
 	}
-	f.bytes = f.bytes[:headerSize]
+	f.bytes, f.isLent = f.bytes[:headerSize], false
 	f.users.Store(1)
 	return f
 }

@@ -14,7 +14,7 @@ const answerEvery = 32
 // channel is one end of a session. A frame is kept until the other end has counted it.
 type channel struct {
 	fill    func() *frame // returns the next frame to be written, or nil
-	handle  func(items []byte) error
+	handle  func(*frame) error
 	counted func() // if set, is called once every kept frame has been counted, after Hurry
 	wake    chan struct{}
 	spare   *Buffers
@@ -31,7 +31,7 @@ type channel struct {
 	wasHurried bool
 }
 
-func (ch *channel) init(spare *Buffers, fill func() *frame, handle func([]byte) error) {
+func (ch *channel) init(spare *Buffers, fill func() *frame, handle func(*frame) error) {
 	ch.spare, ch.fill, ch.handle, ch.wake = spare, fill, handle, make(chan struct{}, 1)
 }
 
@@ -85,10 +85,10 @@ func (r progressReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (ch *channel) receive(h header, items []byte) error {
+func (ch *channel) receive(h header, f *frame) error {
 	if err := ch.confirm(h.received); err != nil {
 		return err
-	} else if err := ch.handle(items); err != nil {
+	} else if err := ch.handle(f); err != nil {
 		return fmt.Errorf("%w: %w", ErrProtocol, err)
 	}
 	ch.mu.Lock()

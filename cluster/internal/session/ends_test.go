@@ -59,7 +59,9 @@ func (endpoint) Abandon()                              {}
 func (endpoint) Revoke()                               {}
 
 func (e endpoint) Deliver(_ context.Context, m *transport.Message, r transport.Receipt, _ transport.Wait) (transport.Held, error) {
-	return e, e.take(arrival{*m, e.id, r})
+	lent := *m
+	lent.Payload, _ = r.(transport.LendingReceipt).Payload()
+	return e, e.take(arrival{lent, e.id, r})
 }
 
 // sender is a node that knows its messages by their numbers.

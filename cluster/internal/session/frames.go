@@ -79,8 +79,8 @@ func (h header) put(frame []byte) {
 	binary.LittleEndian.PutUint64(frame[5:], h.received)
 }
 
-// readFrames gives each frame of a stream to receive, which must not keep the items, until either fails.
-func readFrames(r io.Reader, spare *Buffers, receive func(h header, items []byte) error) error {
+// readFrames gives each frame of a stream to receive, with only the items in its bytes, until either fails.
+func readFrames(r io.Reader, spare *Buffers, receive func(header, *frame) error) error {
 	for head := make([]byte, headerSize); ; {
 		if _, err := io.ReadFull(r, head); err != nil {
 			return err
@@ -90,10 +90,10 @@ func readFrames(r io.Reader, spare *Buffers, receive func(h header, items []byte
 			return fmt.Errorf("%w: it announces %d bytes in one frame", ErrProtocol, size)
 		}
 		buffer := spare.get(size)
-		items := buffer.bytes[:size]
-		_, err := io.ReadFull(r, items)
+		buffer.bytes = buffer.bytes[:size]
+		_, err := io.ReadFull(r, buffer.bytes)
 		if err == nil {
-			err = receive(header{head[4] == 1, binary.LittleEndian.Uint64(head[5:])}, items)
+			err = receive(header{head[4] == 1, binary.LittleEndian.Uint64(head[5:])}, buffer)
 		}
 		if spare.release(buffer); err != nil {
 			return err

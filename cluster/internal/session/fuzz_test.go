@@ -44,8 +44,8 @@ func addSeeds(f *testing.F, pick func(messages, results []byte) []byte) {
 	for seed := range uint64(12) {
 		stream := pick(honest(f, seed))
 		f.Add(stream)
-		_ = readFrames(bytes.NewReader(stream), new(Buffers), func(_ header, items []byte) error {
-			f.Add(bytes.Clone(items))
+		_ = readFrames(bytes.NewReader(stream), new(Buffers), func(_ header, one *frame) error {
+			f.Add(bytes.Clone(one.bytes))
 			return nil
 		})
 	}

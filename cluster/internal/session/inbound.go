@@ -1,10 +1,10 @@
 package session
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"sync"
-	"time"
 
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
@@ -15,6 +15,10 @@ const (
 	maxUnsettled      = 1_600_000
 	maxUnsettledBytes = 1 << 30
 )
+
+// maxLent limits the frames that are kept for their messages' bodies. One that is stuck
+// would keep a whole frame, so past this each new message gets a copy of its own.
+const maxLent = 48 << 20
 
 // Receiver is the node's side of an Inbound. Its methods are called with no lock held.
 type Receiver interface {
@@ -39,7 +43,7 @@ type Inbound struct {
 	receiver Receiver
 
 	// The reader's own:
-	streams []inStream
+	streams []*inStream
 	boxes   map[uint64]*box
 	nextTag uint64
 	message transport.Message
@@ -52,6 +56,7 @@ type Inbound struct {
 	backlog  backlog
 	handled  span   // that is not yet in the backlog
 	touched  []*box // that have settled something since the last frame
+	lent     int    // the capacity of the frames that are
 	isAwake  bool   // the writer will look again
 	flushed  uint64 // the count of frames with which the sender has every result, if that has been asked since the last
 }
@@ -121,9 +126,12 @@ func (in *Inbound) HasDelivered() bool {
 
 func (in *Inbound) hasUnwritten() bool { return len(in.backlog.frames) > 0 || in.handled.count > 0 }
 
-func (in *Inbound) handleFrame(items []byte) (err error) {
-	r := reader{rest: items}
-	var run arrivals
+func (in *Inbound) handleFrame(f *frame) (err error) {
+	r, run := reader{rest: f.bytes}, arrivals{frame: f}
+	in.mu.Lock()
+	run.mustCopy = in.lent > maxLent
+	in.mu.Unlock()
+	defer in.lend(&run)
 	for len(r.rest) > 0 && err == nil {
 		switch r.number() {
 		case itemMessage:
@@ -169,13 +177,29 @@ func (in *Inbound) addStream(r *reader) {
 	if in.boxes[id] == nil {
 		in.boxes[id] = &box{session: in, id: id, endpoint: in.receiver.Endpoint(id)}
 	}
-	in.streams = append(in.streams, inStream{in.boxes[id], kind})
+	in.streams = append(in.streams, &inStream{in.boxes[id], kind})
 }
 
-// arrivals is consecutive messages for one endpoint, which are counted together.
+// arrivals is the messages of one frame.
 type arrivals struct {
+	frame     *frame
+	mustCopy  bool
+	borrowers int
+
+	// Consecutive ones for one endpoint are counted together:
 	box             *box
 	messages, bytes int
+}
+
+// lend keeps a frame that has been read, if some of the messages whose bodies are in it have yet to be settled.
+func (in *Inbound) lend(a *arrivals) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	f := a.frame
+	if f.unsettled += a.borrowers; f.unsettled > 0 {
+		f.users.Add(1)
+		f.isLent, in.lent = true, in.lent+cap(f.bytes)
+	}
 }
 
 func (a *arrivals) count() error {
@@ -185,7 +209,8 @@ func (a *arrivals) count() error {
 	}
 	b.session.mu.Lock()
 	defer b.session.mu.Unlock()
-	b.unsettled, b.bytes, *a = b.unsettled+a.messages, b.bytes+a.bytes, arrivals{}
+	b.unsettled, b.bytes = b.unsettled+a.messages, b.bytes+a.bytes
+	a.messages, a.bytes = 0, 0
 	if b.unsettled > maxUnsettled || b.bytes > maxUnsettledBytes {
 		return errors.New("it sends more than any window allows")
 	}
@@ -201,7 +226,7 @@ func (in *Inbound) receiveMessage(r *reader, run *arrivals) error {
 		r.fail()
 		return nil
 	}
-	s := &in.streams[index]
+	s := in.streams[index]
 	m.Type, m.ContentType, m.ReplyType, m.Origin = s.Type, s.ContentType, s.ReplyType, s.Origin
 	if run.box != s.box {
 		if err := run.count(); err != nil {
@@ -209,10 +234,16 @@ func (in *Inbound) receiveMessage(r *reader, run *arrivals) error {
 		}
 	}
 	if len(in.unused) == 0 {
-		in.unused = make([]delivery, 16)
+		in.unused = make([]delivery, 10)
 	}
 	d := &in.unused[0]
-	*d = delivery{box: s.box, tag: in.nextTag, claim: claim, size: int32(before - len(r.rest)), isAwaited: m.Want != transport.Nothing}
+	*d = delivery{stream: s, tag: in.nextTag, claim: claim, size: int32(before - len(r.rest)), bodySize: int32(len(m.Body)), isAwaited: m.Want != transport.Nothing}
+	if run.mustCopy {
+		d.frame, d.bodyEnd = &frame{bytes: bytes.Clone(m.Body)}, d.bodySize
+	} else {
+		d.frame, d.bodyEnd = run.frame, int32(len(run.frame.bytes)-len(r.rest))
+		run.borrowers++
+	}
 	in.unused, in.nextTag = in.unused[1:], in.nextTag+1
 	run.box, run.messages, run.bytes = s.box, run.messages+1, run.bytes+int(d.size)
 	in.deliver(m, d)
@@ -227,7 +258,7 @@ func (in *Inbound) deliver(m *transport.Message, d *delivery) {
 		in.awaited[d.tag] = w
 		in.mu.Unlock()
 	}
-	held, refusal := Deliver(d.box.endpoint, m, d)
+	held, refusal := Deliver(d.stream.box.endpoint, m, d)
 	if refusal != nil {
 		d.report(refusal)
 	} else if w != nil && held != nil {
@@ -264,66 +295,6 @@ func (in *Inbound) abandon(tag uint64) {
 	in.mu.Unlock()
 	if held != nil {
 		held.Abandon()
-	}
-}
-
-// delivery is the transport.Receipt of one message.
-type delivery struct {
-	box        *box
-	tag, claim uint64
-	size       int32
-	isAwaited  bool
-}
-
-func (*delivery) Instant() {}
-
-func (d *delivery) Lease(key string) *transport.Lease { return d.box.endpoint.Lease(key, d.claim) }
-
-func (d *delivery) Settle(_ context.Context, r transport.Result) error {
-	if r == (transport.Result{}) {
-		d.report(nil)
-	} else {
-		d.report(&Result{Result: r})
-	}
-	return nil
-}
-
-// Defer leaves retries to the mailbox, which keeps their order.
-func (*delivery) Defer(context.Context, time.Time, int) (bool, error) { return false, nil }
-
-func (d *delivery) Release(context.Context) error {
-	d.report(&Result{Ending: Released})
-	return nil
-}
-
-// report queues the end of a delivery. result is nil for a plain success.
-func (d *delivery) report(result *Result) {
-	b, in := d.box, d.box.session
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	if d.isAwaited {
-		delete(in.awaited, d.tag)
-	}
-	if in.isClosed {
-		return
-	} else if b.hasSettled == 0 {
-		in.touched = append(in.touched, b)
-	}
-	b.unsettled, b.bytes, b.hasSettled = b.unsettled-1, b.bytes-int(d.size), b.hasSettled+1
-	switch {
-	case result != nil:
-		f := in.backlog.last(result.size())
-		f.bytes = appendResult(f.bytes, d.tag, result)
-	case in.handled.first+in.handled.count == d.tag:
-		in.handled.count++
-	default:
-		in.endSpan()
-		in.handled = span{d.tag, 1}
-	}
-	in.flushed = 0
-	if !in.isAwake {
-		in.isAwake = true
-		in.poke()
 	}
 }
 

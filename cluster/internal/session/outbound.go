@@ -168,12 +168,12 @@ func (o *Outbound[M]) nextFrame() *frame {
 	return f
 }
 
-func (o *Outbound[M]) handleFrame(items []byte) (err error) {
+func (o *Outbound[M]) handleFrame(f *frame) (err error) {
 	o.lock.Lock()
 	defer o.lock.Unlock()
 	defer o.sender.Caught()
 	defer func() { o.result = Result{} }()
-	r := reader{rest: items}
+	r := reader{rest: f.bytes}
 	for len(r.rest) > 0 && err == nil && !o.isClosed {
 		switch r.number() {
 		case itemHandled:

@@ -143,7 +143,7 @@ func appendEnvelope(record []byte, m *transport.Message) []byte {
 	return record
 }
 
-// readRecord keeps none of the record's memory, and reports false if that is malformed.
+// readRecord leaves the body where it is, and reports false if the record is malformed.
 func readRecord(record []byte, m *transport.Message) bool {
 	r := reader{rest: record}
 	parts := r.number()
@@ -170,7 +170,7 @@ func readRecord(record []byte, m *transport.Message) bool {
 			m.Askers[i] = transport.Asker{Place: r.number(), Handler: r.number()}
 		}
 	}
-	m.Body = bytes.Clone(r.rest) // it may wait, or be kept in a dead letter
+	m.Body = r.rest
 	return !r.isBroken
 }
 

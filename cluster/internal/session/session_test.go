@@ -1,6 +1,7 @@
 package session
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net"
@@ -23,6 +24,7 @@ func TestARecordIsReadAsItWasWritten(t *testing.T) {
 			check.True(t, !readRecord(record[:cut], new(transport.Message)), "seed %d: its first %d bytes pass for a record", seed, cut)
 		}
 		check.True(t, readRecord(record, &got), "seed %d: it is refused", seed)
+		got.Body = bytes.Clone(got.Body) // which is only lent
 		clear(record) // the frame is recycled
 		check.Equal(t, got, want)
 	}
