@@ -67,7 +67,7 @@ func (h *hold) findTenure(ctx context.Context, entities transport.Consumer) erro
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if h.gone || s.ctx.Err() != nil { // its share went meanwhile
-		return nil
+		return s.ctx.Err() // with none, a hold that has not gone would be acknowledged
 	}
 	h.tenure, s.shares[h.Share] = t, share{t, h.Token}
 	s.renewals.Go(func() {
@@ -112,7 +112,7 @@ func (s *session) vacate() {
 		s.seated.giveUp() // a consumer that takes no seat may get the queue next
 	}
 	s.mu.Lock()
-	shares := s.takeShares(func(any) bool { return true })
+	shares := slices.Collect(maps.Values(s.shares)) // they stay, for a cede or a loss that comes meanwhile
 	s.mu.Unlock()
 	for _, sh := range shares {
 		sh.giveUp()
