@@ -25,7 +25,7 @@ func TestARecordIsReadAsItWasWritten(t *testing.T) {
 		}
 		check.True(t, readRecord(record, &got), "seed %d: it is refused", seed)
 		got.Body = bytes.Clone(got.Body) // which is only lent
-		clear(record) // the frame is recycled
+		clear(record)                    // the frame is recycled
 		check.Equal(t, got, want)
 	}
 }
