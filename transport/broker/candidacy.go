@@ -26,6 +26,7 @@ type candidacy struct {
 	hasGivenWay bool
 	highest     ballot
 	kept        atomic.Pointer[[]any] // the token of highest
+	term        atomic.Int64          // for its ballots, since the next owner may have other settings
 }
 
 func (s *seat) stand(ctx context.Context) (_ *candidacy, err error) {
@@ -54,7 +55,7 @@ func (s *seat) stand(ctx context.Context) (_ *candidacy, err error) {
 }
 
 func (c *candidacy) send(ctx context.Context, v ballot) error {
-	body := fmt.Appendf(nil, ballotFormat, v.epoch, c.id, v.isVacated, strings.Join(c.commands(), "\n"))
+	body := fmt.Appendf(nil, ballotFormat, v.epoch, c.id, v.isVacated, c.term.Load(), strings.Join(c.commands(), "\n"))
 	return c.broker.driver.Send(ctx, Outgoing{Record: Record{ContentType: "text/plain", Body: body}, To: c.queue, ID: uuid.NewString(), Key: seatQueue})
 }
 
@@ -117,9 +118,13 @@ func (c *candidacy) win(tasks *sync.WaitGroup) (*tenure, error) {
 	}
 	a, err := assure(ctx, exclusive)
 	if err == nil && a.EndsWithConnection && last.epoch > 0 && !last.isVacated && last.epoch != c.vacated {
-		if err = wait.For(ctx, a.Lasts); err == nil { // the last owner may not know yet
+		if err = wait.For(ctx, max(a.Lasts, last.term)); err == nil { // the last owner may not know yet
 			a, err = assure(ctx, exclusive)
 		}
+	}
+	if err == nil && a.EndsWithConnection {
+		c.term.Store(int64(a.Lasts))
+		err = c.send(ctx, ballot{epoch: c.highest.epoch})
 	}
 	if err != nil {
 		return nil, err
@@ -147,6 +152,7 @@ func (c *candidacy) outbid(ctx context.Context) (last ballot, err error) {
 			err = c.receive(ctx, func(v ballot) {
 				if v.by != c.id && v.outranks(last) {
 					last = v
+					c.term.Store(int64(v.term))
 				}
 			})
 		}
@@ -164,7 +170,7 @@ func (c *candidacy) receive(ctx context.Context, watch func(ballot)) error {
 	var spent []any
 	for _, d := range deliveries {
 		var v ballot
-		if _, err := fmt.Sscanf(string(d.Body), ballotFormat, &v.epoch, &v.by, &v.isVacated, &v.takes); err != nil {
+		if _, err := fmt.Sscanf(string(d.Body), ballotFormat, &v.epoch, &v.by, &v.isVacated, &v.term, &v.takes); err != nil {
 			v = ballot{}
 		}
 		watch(v)

@@ -26,7 +26,7 @@ import (
 const (
 	seatInfix    = ".owner." // between the prefix and the Entities' name
 	seatQueue    = "owner"
-	ballotFormat = "epoch %d by %s vacated %t takes %q"
+	ballotFormat = "epoch %d by %s vacated %t term %d takes %q"
 	seatPrefetch = 16
 	// recastAfter is how many ballots may follow the one that is kept. A log cannot be trimmed past that.
 	recastAfter = 100
@@ -35,9 +35,10 @@ const (
 // ballot is a message in a seat. One with epoch 0 is from a node that stands by.
 type ballot struct {
 	epoch     uint64
-	by        string // the candidacy that sent it
-	isVacated bool   // the entities of that epoch have stopped
-	takes     string // the names of its sender's commands, with a line feed between them
+	by        string        // the candidacy that sent it
+	isVacated bool          // the entities of that epoch have stopped
+	term      time.Duration // how long its sender, or an owner before it, may run on once its connection has ended
+	takes     string        // the names of its sender's commands, with a line feed between them
 }
 
 // seat is a listener's part in choosing the owner.
