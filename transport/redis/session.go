@@ -23,6 +23,7 @@ const look = 250 * time.Millisecond
 type session struct {
 	broker.Consumption
 	client goredis.UniversalClient
+	writer *writer
 	waiter goredis.UniversalClient // so that its waits take none of the client's pool
 	queue  broker.Queue
 	keys   []string
@@ -47,7 +48,7 @@ func byID(a, b *token) int {
 func (s *session) batchExpiry() int64 { return max(broker.Expiry, 2*s.Deadline).Milliseconds() }
 
 func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumption) (broker.Session, error) {
-	s := &session{Consumption: c, client: d.client, queue: q, keys: keysOf(q), name: c.Node + "-" + uuid.NewString()}
+	s := &session{Consumption: c, client: d.client, writer: &d.writer, queue: q, keys: keysOf(q), name: c.Node + "-" + uuid.NewString()}
 	s.keys = append(s.keys, tagOf(s.keys[0])+"batch:"+s.name)
 	if err := s.Keep(ctx, nil); err != nil {
 		return nil, err
@@ -135,18 +136,24 @@ func (s *session) Keep(ctx context.Context, tokens []any) error {
 	return classify(trimScript.Run(ctx, s.client, s.keys, s.queue.Name).Err())
 }
 
-// Assure renews the group's owner key.
+// Assure renews the group's owner key, on the replicas too, since one that is promoted goes by the expiry that it has.
 func (s *session) Assure(ctx context.Context) (broker.Assurance, error) {
-	return broker.Assurance{Lasts: s.Deadline}, s.renew(ctx, nil)
+	_, err := s.writer.write(ctx, s.keys[0], script(ctx, keepScript, s.keys, s.renewal(nil)...))
+	return broker.Assurance{Lasts: s.Deadline}, err
 }
 
-// renew keeps entries from other consumers, and tells the Broker of those that have gone to one.
-func (s *session) renew(ctx context.Context, held []*token) error {
+// renewal returns the arguments of keepScript.
+func (s *session) renewal(held []*token) []any {
 	args := []any{s.queue.Name, s.name, s.owns.Load(), s.Deadline.Milliseconds(), expiryOf(s.queue), s.queue.Sole, s.batchExpiry()}
 	for _, t := range held {
 		args = append(args, t.id)
 	}
-	places, err := keepScript.Run(ctx, s.client, s.keys, args...).Int64Slice()
+	return args
+}
+
+// renew keeps entries from other consumers, and tells the Broker of those that have gone to one.
+func (s *session) renew(ctx context.Context, held []*token) error {
+	places, err := keepScript.Run(ctx, s.client, s.keys, s.renewal(held)...).Int64Slice()
 	if err != nil || len(places) == 0 {
 		return classify(err)
 	}

@@ -239,3 +239,23 @@ func TestASendFollowsItsSlotAndWaitsForThatShard(t *testing.T) {
 	defer thaw()
 	isInDoubt(t, sender, "0 of 1 replicas")
 }
+
+// counter is an entity that says when it has stopped.
+type counter struct{ stops *check.Log[bool] }
+
+func (counter) Receive(context.Context, int) error { return nil }
+func (c counter) OnStop(context.Context) error     { c.stops.Add(true); return nil }
+
+func TestEntitiesStopWhenTheReplicaHearsOfNoRenewal(t *testing.T) {
+	t.Parallel()
+	master := startMaster(t, "redis-server")
+	replica := master.addReplica(t, "redis-server", 1)
+	key, stops := func(int) string { return "k" }, new(check.Log[bool])
+	sys := join(t, &master.options, "numbers", actors.Key(key))
+	check.Must(actors.Entities(sys, "counters", key, func(context.Context, string) (counter, error) { return counter{stops}, nil }))
+	check.OK(t, actors.Send(t.Context(), sys, 1, actors.Confirm()))
+	check.OK(t, master.client(t).ConfigSet(t.Context(), "min-replicas-max-lag", "3600").Err()) // so that it goes on taking writes
+	replica.Freeze()
+	defer replica.Kill()
+	check.Await(t, "the entity to stop", func() bool { return stops.Len() > 0 })
+}
