@@ -53,3 +53,19 @@ func TestNewNodesThatOutnumberTheirClusterFoundNoSecond(t *testing.T) {
 		c.Heal()
 	})
 }
+
+func TestANodeFoundsNoClusterWithOneWhoseSeedIsSilent(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCounting(t)
+		c.host("a")
+		c.Partition("a")
+		y := c.host("y", func(cfg *cluster.Config) { cfg.Seeds = []string{"a"} })
+		x := c.host("x", func(cfg *cluster.Config) { cfg.Seeds = []string{"y"} })
+		time.Sleep(time.Minute)
+		check.Is(t, y.Health(bg), cluster.ErrNoMajority)
+		c.Heal()
+		time.Sleep(time.Minute)
+		c.addToAll(x)
+		c.verify(someKeys)
+	})
+}

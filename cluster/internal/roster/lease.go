@@ -50,6 +50,11 @@ func (r *Roster) IsNew() bool {
 	return r.settledAt.IsZero() && !r.allSides && time.Now().Before(r.newUntil)
 }
 
+// holdsUpFounding reports whether this node may yet hear of a running cluster, in which case the nodes that it meets must not start one.
+func (r *Roster) holdsUpFounding() bool {
+	return r.IsNew() || r.settledAt.IsZero() && !r.allSides && r.seededAt.IsZero()
+}
+
 func (r *Roster) keepLease(now time.Time) {
 	isUnsettled := r.term == nil || len(r.lists) > 1
 	if isUnsettled && r.isAgreed(now) && (r.term != nil || r.mayStart()) {
