@@ -7,7 +7,7 @@ import (
 	"github.com/mailroom/mailroom/transport"
 )
 
-// homeFor is how long after its last claim a node keeps a queue of Entities.
+// homeFor is how long a node keeps a queue of Entities once it has none of its rows.
 const homeFor = time.Second
 
 // home is a source's claim to be the one that runs a queue of Entities. An entity
@@ -27,6 +27,7 @@ type home struct {
 
 // sighting is what a round has found out about a home.
 type sighting struct {
+	isInUse                 bool // its source holds rows
 	wasElsewhere, isClaimed bool
 	at                      micros
 }
@@ -71,11 +72,15 @@ func (p *plan) sightingOf(h *home) *sighting {
 	return p.homes[h]
 }
 
-// lookAtHomes finds those that another node has taken.
+// lookAtHomes finds those that another node has taken, and keeps those in use, since a move would cancel their handlers.
 func (t *txn) lookAtHomes(p *plan) {
 	for h, seen := range p.homes {
-		if p.look && !t.has(`SELECT 1 FROM @homes WHERE queue = ? AND holder = ?`, h.queue, h.holder) {
+		switch {
+		case !p.look:
+		case !t.has(`SELECT 1 FROM @homes WHERE queue = ? AND holder = ?`, h.queue, h.holder):
 			seen.wasElsewhere = true
+		case seen.isInUse:
+			t.exec(`UPDATE @homes SET expires = ? WHERE queue = ? AND holder = ?`, after(t.now, homeFor), h.queue, h.holder)
 		}
 	}
 }

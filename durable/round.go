@@ -90,6 +90,7 @@ func (k *keeper) plan(now time.Time) *plan {
 		}
 		if s.home != nil {
 			s.plan.home = p.sightingOf(s.home)
+			s.plan.home.isInUse = s.plan.home.isInUse || len(s.holds) > 0 && !k.draining && !s.closed
 		}
 		if s.prepare(p, now, k.draining) {
 			p.sources = append(p.sources, s)

@@ -24,6 +24,7 @@ func receiverCases() []testCase {
 	return []testCase{
 		{"EntitiesNeedAKey", entitiesNeedAKey},
 		{"EntityHasOneState", entityHasOneState},
+		{"EntitiesStayWhileAHandlerRuns", entitiesStayWhileAHandlerRuns},
 		{"NoDuplicatesIsRefused", noDuplicatesIsRefused},
 		{"BacklogWaitsForItsTypeToBeRegistered", backlogWaitsForItsType},
 		{"OutboxWaitsForItsSubscribersToStart", outboxWaitsForItsSubscribers},
@@ -211,6 +212,30 @@ func entityHasOneState(w *world) {
 		w.sendJob(a, job{3, "a"}, actors.Confirm())
 	}
 	check.Equal(w.T, counts.All(), numbersBelow(8))
+}
+
+func entitiesStayWhileAHandlerRuns(w *world) {
+	var hosts check.Log[string]
+	finish := make(chan struct{})
+	defer close(finish)
+	host := func(name string) *node {
+		n := w.jobNode()
+		check.Must(actors.Entities(n.System, "counters", jobKey, func(_ context.Context, key string) (entityFunc, error) {
+			return func(context.Context, job) error {
+				if hosts.Add(name); key == "slow" {
+					<-finish
+				}
+				return nil
+			}, nil
+		}))
+		return n
+	}
+	w.sendJob(host("first"), job{0, "slow"})
+	check.Await(w.T, "the slow handler", func() bool { return hosts.Len() == 1 })
+	second := host("second")
+	time.Sleep(1500 * time.Millisecond) // longer than a claim lasts by itself
+	w.sendJob(second, job{1, "quick"}, actors.Confirm())
+	check.Equal(w.T, hosts.All(), []string{"first", "first"})
 }
 
 func noDuplicatesIsRefused(w *world) {
