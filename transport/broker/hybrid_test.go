@@ -7,6 +7,7 @@ import (
 	"errors"
 	"log/slog"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -201,12 +202,13 @@ func TestOutboxThroughAnOutage(t *testing.T) {
 	}
 	post("1", actors.OnTopic("urgent"), actors.After(50*time.Millisecond))
 	gets(t, ids, "1")
-	s.Kill()
+	s.Kill() // perhaps before the first is acknowledged, which then comes again
 	check.Await(t, "the outage", func() bool { return sys.Health(t.Context()) != nil })
 	post("2")
 	post("3")
 	s.Resume()
-	gets(t, ids, "1", "2", "3")
+	check.Await(t, "the last", func() bool { return slices.Contains(ids.All(), "3") })
+	check.Equal(t, slices.DeleteFunc(ids.All(), func(id string) bool { return id == "1" }), []string{"2", "3"})
 }
 
 func TestLettersGoToTheStoreIfThereIsOne(t *testing.T) {
