@@ -170,7 +170,7 @@ func (t *txn) record(outcomes []outcome) {
 
 // renew extends leases, and returns the holds that have lost theirs.
 func (t *txn) renew(holds []*hold) []*hold {
-	renewed := fenced(t, holds, `UPDATE @messages SET due = ?`, after(t.now, t.store.lease))
+	renewed := fenced(t, holds, `UPDATE @messages SET due = ?`, t.leaseEnd())
 	return slices.DeleteFunc(slices.Clone(holds), func(h *hold) bool { return renewed[h.fence] })
 }
 

@@ -18,6 +18,7 @@ type plan struct {
 	lost           []*hold
 	news           news
 	due            time.Duration // until the next timer, if timed
+	waited         time.Duration // for the lock, before any lease was taken
 	timed, unclean bool
 	putOff         bool // its parcels were not inserted, and go in the next
 }
@@ -111,6 +112,7 @@ func (k *keeper) execute(t *txn, p *plan) {
 	if next <= t.now || p.needsLock() {
 		t.lock() // first, so that no transaction waits for it while it has rows locked
 	}
+	p.waited = t.waited
 	var parcels []*parcel
 	for _, w := range p.writes {
 		if w.parcel != nil {
@@ -151,9 +153,10 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 	k.mu.Lock()
 	k.inRound = false
 	broadcast(&k.changed)
+	leasedAt := start.Add(p.waited)
 	if err == nil {
 		for _, h := range p.renewals {
-			h.validUntil = start.Add(k.store.lease)
+			h.validUntil = leasedAt.Add(k.store.lease)
 		}
 	}
 	for _, entities := range k.settleHomes(p, start, err) {
@@ -181,7 +184,7 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 		s.claimed()
 	}
 	for _, h := range p.claims {
-		h.validUntil = start.Add(k.store.lease)
+		h.validUntil = leasedAt.Add(k.store.lease)
 		if home := h.source.home; home != nil {
 			h.stay = home.stay
 		}

@@ -159,7 +159,7 @@ func (t *txn) claim(s *source) []*hold {
 	inChunks(seqs, "?", func(seqs []any, marks string) {
 		t.query(`UPDATE @messages SET state = 2, lease = ?, due = ? WHERE seq IN (`+marks+`)
 			RETURNING seq, priority, line, ticket, created, attempts, crashes, envelope, body`,
-			append([]any{lease, after(t.now, t.store.lease)}, seqs...), func(scan scanner) {
+			append([]any{lease, t.leaseEnd()}, seqs...), func(scan scanner) {
 				h := &hold{source: s, fence: fence{lease: lease}, suspect: suspects}
 				var created micros
 				scan(&h.seq, &h.priority, &h.line, &h.ticket, &created, &h.attempts, &h.crashes, &h.envelope, &h.body)

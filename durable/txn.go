@@ -30,8 +30,9 @@ type txn struct {
 	now     micros
 	err     error
 	locked  bool
-	moreDue bool // advance stopped at its limit
-	news         // what others should hear of
+	waited  time.Duration // for the lock
+	moreDue bool          // advance stopped at its limit
+	news                  // what others should hear of
 }
 
 // news is what a transaction has made for somebody to act on.
@@ -188,10 +189,14 @@ func readRows(each func(scanner)) func(*sql.Rows, error) error {
 // neither join a line whose last row is leaving, nor take a place out of order.
 func (t *txn) lock() {
 	if !t.locked {
-		t.locked = true
+		asked := time.Now()
 		t.exec(t.store.dialect.Lock, t.store.prefix)
+		t.locked, t.waited = true, time.Since(asked)
 	}
 }
+
+// leaseEnd returns when a row's lease ends if it is taken now. The wait for the lock is not part of it, since a frozen node can make that long.
+func (t *txn) leaseEnd() micros { return after(t.now, t.waited+t.store.lease) }
 
 // inChunks calls use with a few items at a time, and a list of so many marks.
 // There are only three sizes, so that the statements can be prepared.
