@@ -45,14 +45,10 @@ func (r *Roster) Seeded(began time.Time, silent int) {
 // has been restarted, nothing tells it so until the others dial it again.
 func (r *Roster) AwaitCallers(d time.Duration) { r.newUntil = r.start.Add(d) }
 
-// IsNew reports whether that time has yet to pass.
-func (r *Roster) IsNew() bool {
-	return r.settledAt.IsZero() && !r.allSides && time.Now().Before(r.newUntil)
-}
-
-// holdsUpFounding reports whether this node may yet hear of a running cluster, in which case the nodes that it meets must not start one.
-func (r *Roster) holdsUpFounding() bool {
-	return r.IsNew() || r.settledAt.IsZero() && !r.allSides && r.seededAt.IsZero()
+// isNew reports whether this node may yet hear of a running cluster, from a seed or a caller.
+// Until it cannot, neither it nor the nodes that it meets start one.
+func (r *Roster) isNew() bool {
+	return r.settledAt.IsZero() && !r.allSides && (r.seededAt.IsZero() || time.Now().Before(r.newUntil))
 }
 
 func (r *Roster) keepLease(now time.Time) {
@@ -82,7 +78,7 @@ func (r *Roster) isAgreed(now time.Time) bool {
 func (r *Roster) mayStart() bool {
 	members := r.present().members
 	return slices.ContainsFunc(members, func(m *member) bool { return m.answer.GetHasLease() }) ||
-		r.isSeeded() && (!r.settledAt.IsZero() || !r.IsNew() && !slices.ContainsFunc(members, func(m *member) bool { return m.answer.GetIsNew() }))
+		r.isSeeded() && (!r.settledAt.IsZero() || !r.isNew() && !slices.ContainsFunc(members, func(m *member) bool { return m.answer.GetIsNew() }))
 }
 
 func (r *Roster) isSeeded() bool { return !r.seededAt.IsZero() && !r.seededAt.Before(r.doubtAt) }

@@ -37,7 +37,7 @@ func (r *Roster) Answer(from string, ping *wire.Ping) (pong *wire.Pong, isWorthA
 	if r.hasNews {
 		r.relist(now)
 	}
-	pong = &wire.Pong{Round: ping.GetRound(), Digest: r.show(), Clock: r.Epoch(), HasLease: r.hasLease(), IsNew: r.holdsUpFounding()}
+	pong = &wire.Pong{Round: ping.GetRound(), Digest: r.show(), Clock: r.Epoch(), HasLease: r.hasLease(), IsNew: r.isNew()}
 	asker := r.members[from]
 	if asker == nil || asker == r.self || r.HasEnded(from, ping.GetRound().GetTerm()) || asker.status != wire.Standing_IN {
 		return pong, false
