@@ -40,7 +40,7 @@ func (d *driver) checkStream(l *link, c *jetstream.StreamConfig, isLetterBox boo
 	switch discardsOld := c.Discard == jetstream.DiscardOld; {
 	case c.NoAck:
 		return sentinel.Invalidf("stream %s confirms no message; turn off its no_ack", c.Name)
-	case slices.Contains(d.acceptLoss, c.Name):
+	case d.acceptsLoss(c.Name):
 		return nil
 	case c.MaxAge > 0:
 		fault = "drops messages at its max_age; set that to 0"
@@ -55,7 +55,7 @@ func (d *driver) checkStream(l *link, c *jetstream.StreamConfig, isLetterBox boo
 	case c.SubjectTransform != nil:
 		fault = "may store messages under a subject that no queue reads; remove its subject_transform"
 	default:
-		return nil
+		return d.checkReplicas(l, c)
 	}
 	return sentinel.Invalidf("stream %s %s, or name the stream in Config.AcceptLoss", c.Name, fault)
 }

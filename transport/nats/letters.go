@@ -61,8 +61,8 @@ func (d *driver) DeclareLetters(ctx context.Context, box string) error {
 		if !isAbsent(err) {
 			return err
 		}
-		_, err = l.js.CreateStream(ctx, jetstream.StreamConfig{
-			Name: nameOf(box), Subjects: []string{letterSubject(box, "*")}, MaxMsgsPerSubject: 1, Storage: jetstream.FileStorage, Replicas: d.replicas,
+		_, err = d.createStream(ctx, l, jetstream.StreamConfig{
+			Name: nameOf(box), Subjects: []string{letterSubject(box, "*")}, MaxMsgsPerSubject: 1, Storage: jetstream.FileStorage,
 		})
 		if errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
 			return nil

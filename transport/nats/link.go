@@ -26,12 +26,13 @@ const (
 var errDisconnected = errors.New("the connection was lost")
 
 type driver struct {
-	options    natsgo.Options
-	replicas   int
-	acceptLoss []string
-	link       atomic.Pointer[link]
-	dialing    wait.Turn // guards closed
-	closed     bool
+	options     natsgo.Options
+	replicas    int // 0 for the default
+	syncsAlways bool
+	acceptLoss  []string
+	link        atomic.Pointer[link]
+	dialing     wait.Turn // guards closed
+	closed      bool
 
 	readings     boxReadings
 	checkedBoxes sync.Map
@@ -172,6 +173,7 @@ func (l *link) explain(during *epoch, err error) error {
 const (
 	codeNoPeers             jetstream.ErrorCode = 10005 // too few servers are up
 	codeReplicasNeedCluster jetstream.ErrorCode = 10074
+	codeNoTier              jetstream.ErrorCode = 10120 // the account may not have that many replicas
 	codeInvalidStream       jetstream.ErrorCode = 10052
 )
 

@@ -25,30 +25,44 @@ type Config struct {
 	// Options are the client's own, such as credentials and TLS. Whatever they say,
 	// it does not buffer what is sent while it reconnects.
 	Options []natsgo.Option
-	// Replicas is how many servers keep each stream that is made here, up to 5. The default is 1.
+	// Replicas is how many servers keep each stream that is made here, up to 5. The
+	// default is 3, or as many as the cluster allows if that is fewer.
 	Replicas int
-	// AcceptLoss names streams that are used even though their limits or their storage
-	// can drop a message that nobody has handled. Any other such stream is refused.
+	// SyncsAlways says that the servers have "sync_interval: always", which no client can see.
+	// Without it a stream with one replica is refused, since a power cut would lose confirmed
+	// messages, unless its server is at a loopback address or in this process.
+	SyncsAlways bool
+	// AcceptLoss names streams that are used even though their limits or their storage can
+	// drop a message that nobody has handled. "*" names all. Any other such stream is refused.
 	AcceptLoss []string
 }
 
 // Open makes one connection, and checks that its account has JetStream, from server 2.12 or later.
+// It refuses a server that is in no cluster, unless [Config.SyncsAlways] or AcceptLoss allows one.
 func Open(ctx context.Context, config Config, opts ...broker.Option) (*broker.Broker, error) {
 	options, err := config.options()
 	if err != nil {
 		return nil, sentinel.Invalidf("nats: %w", err)
 	}
-	d := &driver{options: options, replicas: max(config.Replicas, 1), acceptLoss: slices.Clone(config.AcceptLoss), dialing: wait.NewTurn()}
+	d := &driver{
+		options: options, replicas: config.Replicas, syncsAlways: config.SyncsAlways, acceptLoss: slices.Clone(config.AcceptLoss),
+		dialing: wait.NewTurn(),
+	}
 	maxSize := 0
 	err = d.call(ctx, func(ctx context.Context, l *link) error {
 		maxSize = int(l.conn.MaxPayload())
 		account, err := l.js.AccountInfo(ctx)
-		if err == nil && account.API.Level < leastLevel {
+		switch {
+		case err != nil:
+			return err
+		case account.API.Level < leastLevel:
 			return l.tooOld("")
+		case l.conn.ConnectedClusterName() == "" && len(d.acceptLoss) == 0: // every stream would be refused
+			return d.checkOneCopy(l, "the server is in no cluster")
 		}
-		return err
+		return nil
 	})
-	if errors.Is(err, errors.ErrUnsupported) {
+	if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, sentinel.ErrInvalid) {
 		return nil, errors.Join(fmt.Errorf("nats: %w", err), d.Close())
 	}
 	if err != nil {

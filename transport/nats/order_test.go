@@ -10,12 +10,10 @@ import (
 	"testing"
 	"time"
 
-	natsd "github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/check"
-	"github.com/mailroom/mailroom/internal/servertest"
 	"github.com/mailroom/mailroom/transport/nats"
 )
 
@@ -90,26 +88,13 @@ func TestMessageThatGoesAstrayStillComesFirst(t *testing.T) {
 
 func TestOrderThroughChangesOfLeader(t *testing.T) {
 	t.Parallel()
-	ports, routes := []int{servertest.Port(t), servertest.Port(t), servertest.Port(t)}, ""
-	for _, port := range ports {
-		routes += ",nats://" + servertest.Address(port)
-	}
+	servers := startCluster(t, 3)
 	var configs []nats.Config
-	var s server
-	for i, port := range ports {
-		options := serverOptions(natsd.RANDOM_PORT, t.TempDir())
-		options.ServerName, options.Routes = fmt.Sprint("n", i), natsd.RoutesFromStr(routes[1:])
-		options.Cluster = natsd.ClusterOpts{Name: "test", Host: "127.0.0.1", Port: port}
-		s = embed(t, options)
+	for i, s := range servers {
 		configs = append(configs, s.config())
 		configs[i].Replicas = 3
 	}
-	js := s.client(t)
-	check.Await(t, "a cluster", func() bool {
-		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
-		defer cancel()
-		return check.Err(js.CreateStream(ctx, jetstream.StreamConfig{Name: "ready", Replicas: 3})) == nil
-	})
+	js := servers[2].client(t)
 	var got check.Log[int]
 	sender := join(t, configs[0], oneKey)
 	for _, config := range configs[1:] {

@@ -55,7 +55,7 @@ func (d *driver) Declare(ctx context.Context, q broker.Queue) error {
 			if q.Temporary && q.Sole {
 				l.sweep(ctx, broker.Expiry)
 			}
-			if stream, err = l.js.CreateStream(ctx, d.streamConfig(q)); errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
+			if stream, err = d.createStream(ctx, l, streamConfig(q)); errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
 				if stream, err = l.streamOf(ctx, q.Topic); isAbsent(err) { // or another node has just made it
 					return sentinel.Invalidf("stream %s exists, and lacks the subject %s", nameOf(q.Topic), subjectOf(q.Topic))
 				}
@@ -91,11 +91,11 @@ func (d *driver) Declare(ctx context.Context, q broker.Queue) error {
 }
 
 // streamConfig has no limits, so a full server refuses new messages and drops none.
-func (d *driver) streamConfig(q broker.Queue) jetstream.StreamConfig {
+func streamConfig(q broker.Queue) jetstream.StreamConfig {
 	name := nameOf(q.Topic)
 	config := jetstream.StreamConfig{
 		Name: name, Subjects: []string{subjectOf(q.Topic), dueSubjects(name)}, AllowMsgSchedules: true,
-		Retention: jetstream.InterestPolicy, Storage: jetstream.FileStorage, Replicas: d.replicas,
+		Retention: jetstream.InterestPolicy, Storage: jetstream.FileStorage,
 	}
 	if q.Sole { // it keeps what is sent before its consumer is made
 		config.Retention = jetstream.WorkQueuePolicy
