@@ -35,8 +35,9 @@ type Config struct {
 
 	// Partitions is the most nodes that can share a queue's work. The default is 4.
 	Partitions int32
-	// Retention is how long an event hub keeps a message, handled or not. The
-	// default is 7 days, which is the most in the Standard tier.
+	// Retention is how long an event hub keeps a message, handled or not. It must be
+	// set, since what is unhandled by then is lost. The Standard tier takes up to 7 days,
+	// and Premium and Dedicated take 90.
 	Retention time.Duration
 	// AcceptLoss names event hubs that are used whatever their settings. Any other is
 	// refused if it might drop dead letters, or would drop a queue's messages before Retention.
@@ -48,7 +49,7 @@ const maxRequest = 1_046_528
 
 // Open connects. Each queue that is consumed takes one more client.
 func Open(ctx context.Context, c Config, opts ...broker.Option) (*broker.Broker, error) {
-	c.ConnectionString, c.Retention = strings.TrimSpace(c.ConnectionString), cmp.Or(c.Retention, 7*24*time.Hour)
+	c.ConnectionString = strings.TrimSpace(c.ConnectionString)
 	address, err := addressOf(c.ConnectionString)
 	switch {
 	case err != nil:
@@ -56,7 +57,8 @@ func Open(ctx context.Context, c Config, opts ...broker.Option) (*broker.Broker,
 	case c.Partitions < 0:
 		return nil, sentinel.Invalidf("eventhubs: Partitions cannot be negative")
 	case c.Retention < time.Hour:
-		return nil, sentinel.Invalidf("eventhubs: give a Retention of an hour or more")
+		return nil, sentinel.Invalidf("eventhubs: set Config.Retention to an hour or more. An event hub deletes a message after that long, handled or not, " +
+			"so it must outlast any backlog or outage of a consumer; the Standard tier takes up to 7 days, and Premium and Dedicated take 90")
 	}
 	return kafkadriver.Open(ctx, kafkadriver.Service{
 		Name: "eventhubs", Spell: spell,

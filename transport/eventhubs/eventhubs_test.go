@@ -32,6 +32,8 @@ import (
 const (
 	key         = "s3cret+word/0="
 	credentials = ";SharedAccessKeyName=app;SharedAccessKey=" + key
+
+	week = 7 * 24 * time.Hour
 )
 
 type namespace struct {
@@ -45,7 +47,7 @@ func start(t *testing.T, opts ...kfake.Opt) *namespace {
 	web.Close()
 	port, versions := servertest.Port(t), kversion.V1_0_0()
 	versions.SetMaxKeyVersion(kmsg.DeleteGroups.Int16(), 0)
-	c := eventhubs.Config{ConnectionString: "Endpoint=sb://" + servertest.Address(port) + "/" + credentials, TLS: &tls.Config{RootCAs: x509.NewCertPool()}}
+	c := eventhubs.Config{ConnectionString: "Endpoint=sb://" + servertest.Address(port) + "/" + credentials, TLS: &tls.Config{RootCAs: x509.NewCertPool()}, Retention: week}
 	c.TLS.RootCAs.AddCert(web.Certificate())
 	s := kafkatest.Start(t, append([]kfake.Opt{kfake.Ports(port), kfake.MaxVersions(versions), kfake.TLS(&tls.Config{Certificates: web.TLS.Certificates}),
 		kfake.EnableSASL(), kfake.Superuser("PLAIN", "$ConnectionString", c.ConnectionString)}, opts...)...)
@@ -127,7 +129,7 @@ func TestALongDeadlineIsCutToTheLimit(t *testing.T) {
 func TestTheKafkaPortIsTheDefault(t *testing.T) {
 	var dialled check.Log[string]
 	_, err := eventhubs.Open(t.Context(), eventhubs.Config{
-		ConnectionString: "endpoint=sb://127.0.0.1/" + credentials + ";\n",
+		ConnectionString: "endpoint=sb://127.0.0.1/" + credentials + ";\n", Retention: week,
 		Dial: func(_ context.Context, _, address string) (net.Conn, error) {
 			dialled.Add(address)
 			return nil, errors.New("no connection is made")
@@ -135,6 +137,14 @@ func TestTheKafkaPortIsTheDefault(t *testing.T) {
 	})
 	check.Is(t, err, broker.ErrUnavailable)
 	check.Equal(t, dialled.All()[0], "127.0.0.1:9093")
+}
+
+func TestRetentionHasNoDefault(t *testing.T) {
+	config := start(t).config
+	config.Retention = 0
+	_, err := eventhubs.Open(t.Context(), config)
+	check.Is(t, err, actors.ErrInvalid)
+	check.Says(t, err, "Config.Retention", "handled or not", "7 days", "90")
 }
 
 func TestNoErrorHasTheKey(t *testing.T) {
@@ -147,10 +157,12 @@ func TestNoErrorHasTheKey(t *testing.T) {
 		check.Says(t, err, says)
 		check.True(t, !strings.Contains(err.Error(), "s3cret"), "the key is in %v", err)
 	}
-	with := func(text string) eventhubs.Config { return eventhubs.Config{ConnectionString: text, TLS: n.config.TLS} }
+	with := func(text string) eventhubs.Config {
+		return eventhubs.Config{ConnectionString: text, TLS: n.config.TLS, Retention: week}
+	}
 	refused(with(good+"wrong"), broker.ErrUnavailable, "eventhubs")
 	refused(with("Endpoint=sb://"+servertest.Address(servertest.Port(t))+credentials), broker.ErrUnavailable, "refused")
-	refused(eventhubs.Config{ConnectionString: good}, broker.ErrUnavailable, "certificate")
+	refused(eventhubs.Config{ConnectionString: good, Retention: week}, broker.ErrUnavailable, "certificate")
 	refused(with(key), actors.ErrInvalid, "Endpoint")
 	refused(with("Endpoint=sb://"+address+" "+key+credentials), actors.ErrInvalid, "Endpoint")
 	refused(with("Endpoint=sb://app:s3cret@"+address+credentials), actors.ErrInvalid, "Endpoint")
