@@ -29,8 +29,8 @@ const (
 //
 // A send is confirmed once it is on the server's disk and its replicas have it. Open
 // refuses a server that would lose messages all the same: one that does not sync each
-// write to an append-only file, evicts keys when it is full, or goes on without its
-// replicas. It also refuses one whose settings it may not read.
+// write to an append-only file, evicts keys when it is full, or goes on without one of
+// its replicas. It also refuses one whose settings it may not read.
 func Open(ctx context.Context, options *goredis.UniversalOptions, opts ...broker.Option) (*broker.Broker, error) {
 	return open(ctx, options, false, opts)
 }

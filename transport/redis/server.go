@@ -90,6 +90,9 @@ func refusal(err error, fault, cure string) error {
 // needsReplicas is in INFO only if min-replicas-to-write is in force.
 const needsReplicas = "min_slaves_good_slaves"
 
+// onlineMark is in INFO once for each replica that can answer.
+const onlineMark = ",state=online,"
+
 func checkSafety(ctx context.Context, server *goredis.Client, info map[string]string) (hasWaitAOF bool, err error) {
 	policy, hasReplicas := info["maxmemory_policy"], info["role"] == "master" && cmp.Or(info["connected_slaves"], "0") != "0"
 	switch {
@@ -100,8 +103,11 @@ func checkSafety(ctx context.Context, server *goredis.Client, info map[string]st
 		return false, lossy("the server would evict messages or leases when it is full, by its policy "+policy, `set "maxmemory-policy noeviction"`)
 	case hasReplicas && info[needsReplicas] == "":
 		return false, lossy("the server would confirm messages while it is cut off from its replicas, and a failover would lose them",
-			`set "min-replicas-to-write 1", with a min-replicas-max-lag above 0`)
+			fmt.Sprintf(`set "min-replicas-to-write %d", with a min-replicas-max-lag above 0`, max(onlineIn(info), 1)))
 	case hasReplicas:
+		if err := checkReplicas(ctx, server, info); err != nil {
+			return false, err
+		}
 		if err := server.Wait(ctx, 0, time.Millisecond).Err(); err != nil {
 			return false, refusal(err, "a send cannot wait for the server's replicas", `allow the user "+wait"`)
 		}
@@ -114,6 +120,36 @@ func checkSafety(ctx context.Context, server *goredis.Client, info map[string]st
 		}
 	}
 	return hasWaitAOF, checkSyncing(ctx, server, hasWaitAOF)
+}
+
+// checkReplicas refuses a master that would go on with only some of its replicas. Sentinel and
+// Cluster promote the best that they can reach, so one partition can leave the master
+// confirming messages with one replica while another takes its place.
+func checkReplicas(ctx context.Context, server *goredis.Client, info map[string]string) error {
+	const setting = "min-replicas-to-write"
+	online := onlineIn(info)
+	if online < 2 {
+		return nil
+	}
+	settings, err := server.ConfigGet(ctx, setting).Result()
+	if err != nil {
+		return refusal(err, "the server has several replicas, and its "+setting+" cannot be checked", `allow the user "+config|get"`)
+	}
+	if least, _ := strconv.Atoi(settings[setting]); least < online {
+		return lossy("the server would confirm messages while it is cut off from one of its replicas, and a failover to that one would lose them",
+			fmt.Sprintf(`set "%s %d"`, setting, online))
+	}
+	return nil
+}
+
+// onlineIn counts the replicas that have loaded their first copy.
+func onlineIn(info map[string]string) (count int) {
+	for _, value := range info {
+		if strings.Contains(value, onlineMark) {
+			count++
+		}
+	}
+	return count
 }
 
 // checkSyncing asks for a sync of each write even with WAITAOF, which hastens none: under

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // writer makes the writes that are confirmed to the Broker. Redis answers a write before
@@ -133,29 +135,38 @@ func awaitDisk(ctx context.Context, conn *goredis.Tx, synced *goredis.IntSliceCm
 	return nil
 }
 
-// awaitReplicas waits for all that stay connected, since any may be promoted, but never for fewer than one.
+// writableInfo is INFO for a master that would take a write. With its first line, and no flag
+// to say that it writes nothing, the script is refused under min-replicas-to-write.
+const writableInfo = "#!lua flags=allow-oom\nreturn redis.call('INFO', 'replication')"
+
+// awaitReplicas waits for all that are connected, since any may be promoted. It gives
+// up on one that has gone only if the master would take a write without it.
 func awaitReplicas(ctx context.Context, conn *goredis.Tx, want int64) error {
 	for have := int64(0); want > 0; {
-		count, err := conn.Wait(ctx, int(want), look).Result()
-		if count >= want {
-			break
+		pipe := conn.Pipeline()
+		count, replication := pipe.Do(ctx, "wait", want, look.Milliseconds()), pipe.Eval(ctx, writableInfo, nil)
+		_, _ = pipe.Exec(ctx) // each command has its own error
+		if n, err := count.Int64(); err == nil {
+			have = n
 		}
-		var replication string
+		info, err := replication.Text()
 		if err == nil {
-			have = count
-			replication, err = conn.Info(ctx, "replication").Result()
+			if want = max(replicasIn(info), 1); have >= want {
+				break
+			}
+		} else if goredis.HasErrorPrefix(err, "NOREPLICAS") {
+			err = wait.For(ctx, look/10) // WAIT may have returned at once
 		}
-		if err = cmp.Or(err, ctx.Err()); err != nil {
+		if err = cmp.Or(count.Err(), err, ctx.Err()); err != nil {
 			return fmt.Errorf("%d of %d replicas have the write: %w", have, want, err)
 		}
-		want = max(replicasIn(replication), 1)
 	}
 	return nil
 }
 
 // replicasIn returns how many replicas a write needs, by INFO. One that is still loading its first copy cannot answer.
 func replicasIn(info string) int64 {
-	online := int64(strings.Count(info, ",state=online,"))
+	online := int64(strings.Count(info, onlineMark))
 	if strings.Contains(info, needsReplicas+":") {
 		return max(online, 1)
 	}

@@ -177,6 +177,29 @@ func TestRefusesAMasterThatCannotWaitForItsReplicas(t *testing.T) {
 	})
 }
 
+// One partition can leave the master with one replica, and have the other promoted.
+func TestNoReplicaIsLeftOutOfAConfirmation(t *testing.T) {
+	onBoth(t, func(t *testing.T, program string) {
+		master := startMaster(t, program)
+		master.addReplica(t, program, 1)
+		second, client := master.addReplica(t, program, 2), master.client(t)
+		master.isRefused(t, "min-replicas-to-write 2")
+		check.OK(t, client.ConfigSet(t.Context(), "min-replicas-to-write", "2").Err())
+		sender := join(t, &master.options, "numbers")
+		publish(t, sender, 0, 1)
+
+		second.Freeze()
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		sent := make(chan error, 1)
+		go func() { sent <- actors.Publish(ctx, sender, 1) }()
+		check.Await(t, "the write", func() bool { return client.XLen(t.Context(), "numbers").Val() == 2 })
+		second.Kill()
+		time.AfterFunc(2*time.Second, cancel)
+		check.Is(t, <-sent, actors.ErrOutcomeUnknown)
+	})
+}
+
 func TestASendWaitsForTheDiskWhereConfigIsHidden(t *testing.T) {
 	t.Parallel()
 	s := startProgram(t, "valkey-server", "--rename-command", "CONFIG", "SETTINGS")
