@@ -9,6 +9,8 @@ import (
 	"log/slog"
 	"math"
 	"net"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -42,6 +44,7 @@ func TestServer(t *testing.T) {
 			"FetchesFewLargeMessages": s.fetchesFewLargeMessages, "RequestKeepsItsDeadline": s.requestKeepsItsDeadline,
 			"HandlersQueueTakesNoPublishes": s.handlersQueueTakesNoPublishes, "DeletesInPages": s.deletesInPages,
 			"RequestIgnoresTheNodesClocks": s.requestIgnoresTheNodesClocks,
+			"ForgottenQueue":               s.forgottenQueue,
 			"RosterEntryOfAWriterThatDied": s.rosterEntryOfAWriterThatDied,
 			"RosterOfTwentyNodes":          s.rosterOfTwentyNodes, "RosterRenewsItsRecords": s.rosterRenewsItsRecords, "FixedWindowOnOlderServers": s.fixedWindowOnOlderServers,
 		} {
@@ -95,7 +98,15 @@ func (s *server) restarts(t *testing.T) {
 		n = s.node(t, "fresh")
 		check.Must(actors.Subscribe(n.System, "log", record(nil), actors.Paused()))
 		n.publish(t, 10)
+
+		// The server is to forget one more queue, as it does if it is killed while it makes one.
+		table := check.Must(filepath.Glob(s.data + "/*/quorum/*/names.dets"))[0]
+		before := check.Must(os.ReadFile(table))
+		check.OK(t, actors.Register[string](n.System, "forgotten", actors.Via(n.bus)))
+		check.Must(actors.Subscribe(n.System, "forgotten-log", func(context.Context, string) error { return nil }))
 		n.wire.Cut()
+		s.Kill()
+		check.OK(t, os.WriteFile(table, before, 0o600))
 	})
 	transporttest.RunRestarts(t, s.subject(), func() { useNewQueue(); s.Kill(); n.stop() }, s.Resume)
 	check.Must(actors.Subscribe(s.node(t, "outage").System, "log", record(&got)))
@@ -106,6 +117,25 @@ func (s *server) restarts(t *testing.T) {
 	check.Await(t, "the new queue's messages", func() bool { return fresh.Len() == 10 })
 	n.publish(t, 1)
 	check.Await(t, "one more", func() bool { return fresh.Len() == 11 })
+}
+
+// forgottenQueue uses the queue that restarts has broken.
+func (s *server) forgottenQueue(t *testing.T) {
+	const name = "forgotten--forgotten-log"
+	n, got := s.node(t, "forgotten"), new(check.Log[int])
+	subscribed := make(chan error, 1)
+	go func() { subscribed <- check.Err(actors.Subscribe(n.System, "forgotten-log", record(got))) }()
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	err := actors.Publish(ctx, s.node(t, "forgotten").System, 1)
+	check.Is(t, err, broker.ErrUnavailable, actors.ErrOutcomeUnknown)
+	check.Says(t, err, "Starting member as a new one", "delete_queue")
+	check.Says(t, <-subscribed, name, "Starting member as a new one", "delete_queue")
+
+	check.Must(s.channel(t).QueueDelete(name, false, false, false))
+	check.Must(actors.Subscribe(n.System, "forgotten-log", record(got)))
+	n.publish(t, 1)
+	check.Await(t, "a message", func() bool { return slices.Contains(got.All(), 0) })
 }
 
 func (s *server) wrongPassword(t *testing.T) {

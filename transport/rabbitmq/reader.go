@@ -60,14 +60,17 @@ func (d *driver) read(ctx context.Context, box string, use func(*amqp.Delivery))
 		}
 	}()
 	defer context.AfterFunc(ctx, conn.cut)()
-	if r.ch, err = conn.lock(r.box + "::lock"); err == nil {
-		began := time.Now()
-		err = r.read(use)
-		r.took = time.Since(began)
-	}
-	if err != nil {
+	if r.ch, err = conn.lock(r.box + "::lock"); err != nil {
 		return nil, cmp.Or(ctx.Err(), classify(err))
 	}
+	began := time.Now()
+	if err := r.read(use); err != nil {
+		if err = cmp.Or(ctx.Err(), classify(err)); len(r.letters) == 0 {
+			err = explainSilence(err, began, "the queue "+r.box)
+		}
+		return nil, err
+	}
+	r.took = time.Since(began)
 	done = true
 	return r, nil
 }

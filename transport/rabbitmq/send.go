@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -37,7 +38,10 @@ func (d *driver) Send(ctx context.Context, m broker.Outgoing) error {
 // publish returns unrouted for a message that reached no queue, which the server confirms like any other.
 func (d *driver) publish(ctx context.Context, exchange, key string, p amqp.Publishing, unrouted error) error {
 	var returned bool
+	var hasChannel atomic.Bool // the call may be left behind
+	began := time.Now()
 	err := d.sending.call(ctx, func(ch *channel) error {
+		hasChannel.Store(true)
 		err := ch.publish(ctx, exchange, key, p)
 		select {
 		case _, returned = <-ch.returned: // it comes before the confirmation
@@ -47,6 +51,9 @@ func (d *driver) publish(ctx context.Context, exchange, key string, p amqp.Publi
 	})
 	if err == nil && returned {
 		return unrouted
+	}
+	if hasChannel.Load() {
+		return explainSilence(err, began, "a queue")
 	}
 	return err
 }

@@ -31,6 +31,7 @@ type server struct {
 	*servertest.Process
 	address string
 	env     []string
+	data    string // its folder
 }
 
 // start runs a server whose consumer_timeout is shorter than the suite's longest handlers.
@@ -43,13 +44,13 @@ func start(t *testing.T) *server {
 		check.OK(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 		return filepath.Join(dir, name)
 	}
-	s := &server{address: servertest.Address(port)}
+	s := &server{address: servertest.Address(port), data: filepath.Join(dir, "data")}
 	s.env = []string{
 		"PATH=" + filepath.Dir(program) + ":" + os.Getenv("PATH"), "HOME=" + dir,
 		"ERL_EPMD_ADDRESS=127.0.0.1", fmt.Sprint("ERL_EPMD_PORT=", mapperPort), "ERL_CRASH_DUMP_SECONDS=0",
 		"ERL_AFLAGS=-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} +sbwt none +sbwtdcpu none +sbwtdio none",
 		"RABBITMQ_NODENAME=rabbit@localhost", fmt.Sprint("RABBITMQ_DIST_PORT=", servertest.Port(t)),
-		"RABBITMQ_MNESIA_BASE=" + filepath.Join(dir, "data"), "RABBITMQ_LOG_BASE=" + dir, "RABBITMQ_LOGS=-",
+		"RABBITMQ_MNESIA_BASE=" + s.data, "RABBITMQ_LOG_BASE=" + dir, "RABBITMQ_LOGS=-",
 		"RABBITMQ_ENABLED_PLUGINS_FILE=" + file("plugins", "[]."),
 		"RABBITMQ_ADVANCED_CONFIG_FILE=" + file("advanced.config", "[{rabbit, [{channel_tick_interval, 1000}]}]."),
 		"RABBITMQ_CONFIG_FILE=" + file("rabbitmq.conf",

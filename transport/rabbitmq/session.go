@@ -79,10 +79,11 @@ func (d *driver) Consume(ctx context.Context, q broker.Queue, c broker.Consumpti
 	}) {
 		started <- amqp.ErrClosed
 	}
+	began := time.Now()
 	err = await(ctx, started)
 	if taken <- err == nil; err != nil {
 		s.end(err)
-		return nil, classify(err)
+		return nil, explainSilence(classify(err), began, "the queue "+s.queue)
 	}
 	s.watcher.Go(func() { s.watch(cancelled, c.Lose) })
 	s.fetching.Go(func() {
