@@ -31,11 +31,17 @@ type arrival struct {
 	at    time.Time // the latest at which the server can have sent it
 }
 
-// token is what it takes to acknowledge a message. Its connection's lock guards done.
+// token is what it takes to acknowledge a message.
 type token struct {
-	conn *conn
-	id   uint16 // 0 for a message with QoS 0
-	done bool
+	conn    *conn
+	id      uint16 // 0 for a message with QoS 0, or a saved copy
+	serial  uint64 // of its arrival
+	message *arrival
+
+	// Its connection's lock guards these:
+	settled bool
+	copy    string // the topic of its saved copy, if it has one
+	done    bool   // the server need not keep the original
 }
 
 // arrivals is the messages that a connection has read, and that have not been taken.
@@ -51,12 +57,19 @@ type arrivals struct {
 // keep drops a message only if it drops all the later ones too.
 func (c *conn) keep(p *paho.Publish) {
 	t := &token{conn: c, id: p.PacketID}
+	t.message = &arrival{Publish: p, token: t, at: c.pinger.position()}
 	if t.id != 0 {
 		c.mu.Lock()
+		c.arrived++
+		t.serial = c.arrived
+		if sharing := c.unacked[t.id]; len(sharing) > 0 {
+			c.lastReused = max(c.lastReused, sharing[len(sharing)-1].serial)
+			wait.Poke(c.reused)
+		}
 		c.unacked[t.id] = append(c.unacked[t.id], t)
 		c.mu.Unlock()
 	}
-	c.arrivals.add(&arrival{Publish: p, token: t, at: c.pinger.position()})
+	c.arrivals.add(t.message)
 }
 
 func (a *arrivals) add(m *arrival) {
@@ -139,11 +152,30 @@ func tokensOf(batch []*arrival) []*token {
 	return tokens
 }
 
-// ack acknowledges messages in any order, so that a slow one holds up no others.
+// ack settles messages in any order, so that a slow one holds up no others.
 func ack(ctx context.Context, tokens []*token) error {
+	var copies []string
+	for _, t := range tokens {
+		t.conn.mu.Lock()
+		t.settled = true
+		if t.copy != "" {
+			copies = append(copies, t.copy)
+		}
+		t.conn.mu.Unlock()
+	}
+	if len(copies) > 0 {
+		if err := tokens[0].conn.driver.deleteRetained(ctx, copies); err != nil {
+			return err
+		}
+	}
+	return release(ctx, tokens)
+}
+
+// release sends the acknowledgements that are due. It does nothing for a message that it has had before.
+func release(ctx context.Context, tokens []*token) error {
 	due := map[*conn]*bytes.Buffer{}
 	for _, t := range tokens {
-		for range t.settle() {
+		for range t.markDone() {
 			if due[t.conn] == nil {
 				due[t.conn] = new(bytes.Buffer)
 			}
@@ -158,10 +190,9 @@ func ack(ctx context.Context, tokens []*token) error {
 	return nil
 }
 
-// settle returns how many acknowledgements of the token's packet ID are now due. Mosquitto
-// gives an ID out again after 65,535 others even if it is in use, and takes an acknowledgement
-// for the oldest message that has it. So those that share an ID are acknowledged in order.
-func (t *token) settle() (due int) {
+// markDone returns how many acknowledgements of the token's packet ID are now due. Messages
+// that share an ID are acknowledged in order: see stuck.go.
+func (t *token) markDone() (due int) {
 	c := t.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()

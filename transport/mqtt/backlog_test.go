@@ -261,3 +261,45 @@ func TestRosterOfTwentyNodes(t *testing.T) {
 		return err == nil && len(numbers) == 100
 	})
 }
+
+// A message cannot be acknowledged before an older one with its packet ID, so it stays in the window.
+func TestStuckMessagesDoNotUseUpTheWindow(t *testing.T) {
+	bothKinds(t, func(t *testing.T, q broker.Queue) {
+		const stuck = 20
+		s := start(t)
+		s.config.Window, s.config.SkipSave = 1, true
+		d := driver(t, s.config)
+		check.OK(t, d.Declare(t.Context(), q))
+		check.OK(t, mqtt.Multiply(t.Context(), d, q, "many"))
+		session := check.Must(d.Consume(t.Context(), q, broker.Consumption{Node: "n", MaxHeld: stuck + 9, Deadline: time.Hour, Lose: func(func(any) bool) {}}))
+		for i := range stuck {
+			send(t, d, "t", strconv.Itoa(i))
+		}
+		_, held := receive(t, session, stuck)
+		for range 65 {
+			send(t, d, "many"+strings.Repeat("/x", 10), "99")
+			for range 1024 / 8 {
+				_, tokens := receive(t, session, 8)
+				check.OK(t, session.Ack(t.Context(), tokens))
+			}
+		}
+		send(t, d, "t", strconv.Itoa(stuck))
+		receive(t, session, 1)
+		check.OK(t, session.Ack(t.Context(), held[:5]))
+		check.OK(t, session.Close(t.Context(), nil))
+
+		// The next consumer gets just those that are unsettled, and nothing is kept of them afterwards.
+		session = consume(t, d, q)
+		numbers, tokens := receive(t, session, stuck+1-5)
+		if !q.Ordered {
+			slices.Sort(numbers)
+		}
+		check.Equal(t, numbers, upTo(stuck + 1)[5:])
+		check.OK(t, session.Ack(t.Context(), tokens))
+		check.OK(t, session.Close(t.Context(), nil))
+		left := s.listen(t, "_mailroom/stuck/#")
+		s.publish(t, "_mailroom/stuck/end", broker.Record{})
+		check.Await(t, "the end", func() bool { return left.Len() > 0 })
+		check.Equal(t, left.All()[0].Topic, "_mailroom/stuck/end")
+	})
+}

@@ -41,6 +41,8 @@ type login struct {
 
 // conn is one connection, which is never made again. It acknowledges nothing by itself.
 type conn struct {
+	driver   *driver
+	id       string // the client ID, unless it is a random one
 	client   *paho.Client
 	socket   net.Conn
 	state    *state.State
@@ -52,8 +54,13 @@ type conn struct {
 	ctx context.Context // ends with the connection
 	end context.CancelCauseFunc
 
-	mu      sync.Mutex
-	unacked map[uint16][]*token // by packet ID, in the order of their arrival
+	reused chan struct{} // a packet ID that is in use has come again
+	copies uint64        // the number of the session's last saved copy
+
+	mu         sync.Mutex
+	unacked    map[uint16][]*token // by packet ID, in the order of their arrival
+	arrived    uint64              // the last serial
+	lastReused uint64              // the last serial whose packet ID has come again
 }
 
 // manual leaves acknowledgement to [ack]. The client's own manual mode sends
@@ -95,7 +102,7 @@ func (d *driver) connect(ctx context.Context, l login) (*conn, error) {
 		return nil, err
 	}
 	window := min(cmp.Or(l.window, usualWindow), maxWindow)
-	c := &conn{socket: socket, state: state.NewInMemory(), unacked: map[uint16][]*token{}}
+	c := &conn{driver: d, id: l.id, socket: socket, state: state.NewInMemory(), unacked: map[uint16][]*token{}, reused: make(chan struct{}, 1)}
 	c.arrivals.added, c.arrivals.taken = make(chan struct{}, 1), make(chan struct{}, 1)
 	c.pinger.arrivals, c.pinger.heard = &c.arrivals, time.Now()
 	c.ctx, c.end = context.WithCancelCause(context.Background())

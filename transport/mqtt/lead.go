@@ -3,6 +3,7 @@ package mqtt
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -25,6 +26,9 @@ func (s *session) lead() error {
 	}
 	held, err := s.driver.hold(s.ctx, s.declared, window)
 	if err != nil {
+		return err
+	}
+	if err := held.restore(s.ctx); err != nil {
 		return err
 	}
 	if s.declared.Ordered {
@@ -114,18 +118,25 @@ func pass(ctx context.Context, batch []*arrival, to *conn, topic string) error {
 		if strings.HasPrefix(a.Topic, endTopics) {
 			continue
 		}
-		if a.Duplicate() && a.Properties.User.Get(repeatProperty) == "" {
-			a.Properties.User.Add(repeatProperty, "1")
-		}
-		if left := a.Properties.MessageExpiry; countsAge(left) {
-			*left -= uint32(min(time.Since(a.at)/time.Second, year)) //nolint:gosec // it is positive
-		}
-		copies = append(copies, &paho.Publish{Topic: topic, Payload: a.Payload, Properties: a.Properties})
+		copies = append(copies, a.copyTo(topic, a.Duplicate()))
 	}
 	if err := to.publish(ctx, copies...); err != nil {
 		return err
 	}
 	return ack(ctx, tokensOf(batch))
+}
+
+// copyTo returns the message for another topic, with the time that it has waited taken off its expiry.
+func (a *arrival) copyTo(topic string, isRepeat bool) *paho.Publish {
+	properties := *a.Properties
+	properties.User = slices.DeleteFunc(slices.Clone(properties.User), func(p paho.UserProperty) bool { return p.Key == emptyProperty })
+	if isRepeat && properties.User.Get(repeatProperty) == "" {
+		properties.User.Add(repeatProperty, "1")
+	}
+	if left := properties.MessageExpiry; countsAge(left) {
+		properties.MessageExpiry = new(*left - uint32(min(time.Since(a.at)/time.Second, year))) //nolint:gosec // it is positive
+	}
+	return &paho.Publish{Topic: topic, Payload: a.Payload, Properties: &properties}
 }
 
 // sweep moves the messages of a member that has left back to the queue, and forgets it.
@@ -152,6 +163,15 @@ func (s *session) empty(c *conn) error {
 		return err
 	} else if err := c.collect(s.ctx, end); err != nil {
 		return err
+	}
+	saved, err := c.savedMessages(s.ctx)
+	if err != nil {
+		return err
+	}
+	for batch := range slices.Chunk(saved, batchSize) {
+		if err := pass(s.ctx, batch, s.roster.conn, s.queue.direct); err != nil {
+			return err
+		}
 	}
 	for alone := 0; alone < 2; alone++ {
 		if err := c.publish(s.ctx, &paho.Publish{Topic: end}); err != nil {

@@ -18,12 +18,7 @@ func lettersOf(box string) string { return topicOf(box) + "/_letter/+" }
 func (*driver) DeclareLetters(context.Context, string) error { return nil }
 
 func (d *driver) PutLetter(ctx context.Context, box string, r broker.Record) error {
-	p := messageOf(letterTopic(box, r.Headers[broker.SerialHeader]), r)
-	if p.Retain = true; len(p.Payload) == 0 {
-		p.Payload = []byte("-")
-		p.Properties.User.Add(emptyProperty, "1")
-	}
-	return d.publish(ctx, p)
+	return d.publish(ctx, retain(messageOf(letterTopic(box, r.Headers[broker.SerialHeader]), r)))
 }
 
 func (d *driver) Letters(ctx context.Context, box string, use func(broker.Record)) error {
@@ -46,9 +41,9 @@ func letterOf(p *paho.Publish) broker.Record {
 }
 
 func (d *driver) DeleteLetters(ctx context.Context, box string, serials []string) error {
-	blanks := make([]*paho.Publish, len(serials))
+	topics := make([]string, len(serials))
 	for i, serial := range serials {
-		blanks[i] = retained(letterTopic(box, serial), "")
+		topics[i] = letterTopic(box, serial)
 	}
-	return d.publish(ctx, blanks...)
+	return d.deleteRetained(ctx, topics)
 }

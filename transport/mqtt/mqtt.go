@@ -35,7 +35,8 @@ type Config struct {
 	// holds. Only 16 MiB of them are read into memory. The default is 1,024.
 	Window int
 	// AcceptLoss lets Open use a server that drops confirmed messages when a queue is long,
-	// as Mosquitto does unless it has "max_queued_messages 0". Open then does not check.
+	// as Mosquitto does unless it has "max_queued_messages 0", or that overruns a
+	// consumer's window. Open then does not check.
 	AcceptLoss bool
 	// SkipSave saves each send a round trip. It otherwise waits until a Mosquitto with
 	// "autosave_on_changes true" and "autosave_interval 1" has written its database.
@@ -65,7 +66,7 @@ func Open(ctx context.Context, config Config, opts ...broker.Option) (*broker.Br
 		return nil, sentinel.Unsupportedf("mqtt: the server must allow QoS 1, retained messages, wildcards and shared subscriptions")
 	}
 	if !config.AcceptLoss {
-		if err := d.checkQueueLimits(ctx, c); err != nil {
+		if err := d.checkServer(ctx, c); err != nil {
 			_ = d.Close() // which cannot fail
 			return nil, err
 		}

@@ -3,6 +3,7 @@
 package mqtt_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -136,10 +137,30 @@ func TestRefusesAServerThatDropsMessages(t *testing.T) {
 		config := startWith(t, settings...).config
 		_, err := mqtt.Open(t.Context(), config)
 		check.Is(t, err, actors.ErrInvalid)
-		check.Says(t, err, "max_queued_messages 0", "max_queued_bytes 0", "AcceptLoss")
+		check.Says(t, err, "max_queued_messages 0", "max_queued_bytes 0", "persistence true", "autosave_on_changes true", "autosave_interval 1", "AcceptLoss")
 		config.AcceptLoss = true
 		check.OK(t, check.Must(mqtt.Open(t.Context(), config)).Close())
 	}
+}
+
+// widening triples the window of a client that asks for 2, so that the server seems to overrun it.
+type widening struct{ net.Conn }
+
+func (w widening) Write(p []byte) (int, error) {
+	const receiveMaximum = 0x21
+	return w.Conn.Write(bytes.Replace(p, []byte{receiveMaximum, 0, 2}, []byte{receiveMaximum, 0, 6}, 1))
+}
+
+func TestRefusesAServerThatOverrunsAWindow(t *testing.T) {
+	t.Parallel()
+	config := start(t).config
+	config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		return widening{conn}, err
+	}
+	_, err := mqtt.Open(t.Context(), config)
+	check.Is(t, err, errors.ErrUnsupported)
+	check.Says(t, err, "2.0.20", "AcceptLoss")
 }
 
 func TestTheCheckOfLimitsLeavesNothingBehind(t *testing.T) {

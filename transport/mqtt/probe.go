@@ -1,6 +1,7 @@
 package mqtt
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,9 +27,13 @@ const (
 	probePause    = 200 * time.Millisecond
 )
 
-// checkQueueLimits returns an error that matches actors.ErrInvalid if the server drops what it has confirmed.
-func (d *driver) checkQueueLimits(ctx context.Context, sender *conn) error {
+// checkServer refuses one that drops what it has confirmed, or does not keep to a consumer's window.
+func (d *driver) checkServer(ctx context.Context, sender *conn) error {
 	kept, complete, err := d.probe(ctx, sender)
+	overruns := false
+	if err == nil && complete {
+		overruns, err = d.overrunsWindow(ctx, sender)
+	}
 	switch {
 	case errors.Is(err, sentinel.ErrInvalid):
 		return fmt.Errorf("mqtt: checking that the server keeps a long queue, which Config.AcceptLoss skips: %w", err)
@@ -36,9 +41,47 @@ func (d *driver) checkQueueLimits(ctx context.Context, sender *conn) error {
 		return fmt.Errorf("%w: mqtt: checking that the server keeps a long queue, which Config.AcceptLoss skips: %w", broker.ErrUnavailable, err)
 	case !complete:
 		return sentinel.Invalidf("mqtt: the server kept only %d of the messages that it confirmed for a consumer that was away; "+
-			"set max_queued_messages 0 and max_queued_bytes 0 in mosquitto.conf, or set Config.AcceptLoss", kept)
+			"set Config.AcceptLoss, or give mosquitto.conf these lines, of which the last three keep messages through a crash and cannot be checked: "+
+			`"max_queued_messages 0", "max_queued_bytes 0", "persistence true", "autosave_on_changes true", "autosave_interval 1"`, kept)
+	case overruns:
+		return sentinel.Unsupportedf("mqtt: the server sends a consumer more messages than it asks for, as Mosquitto 2.0.11 does, " +
+			"which is unsafe under a backlog; upgrade it to Mosquitto 2.0.20 or later, or set Config.AcceptLoss")
 	}
 	return nil
+}
+
+// overrunsWindow acknowledges one message of a full window, and sees whether more than one comes for it.
+func (d *driver) overrunsWindow(ctx context.Context, sender *conn) (bool, error) {
+	const window = 2
+	c, err := d.connect(ctx, login{window: window})
+	if err != nil {
+		return false, err
+	}
+	defer c.close()
+	filler := &paho.Publish{Topic: ownTopics + "probe/" + newID()}
+	mark := &paho.Publish{Topic: filler.Topic + "/mark"} // with QoS 0, which no window holds back
+	if err := c.collect(ctx, filler.Topic, mark.Topic); err != nil {
+		return false, err
+	}
+	if err := sender.publish(ctx, slices.Repeat([]*paho.Publish{filler}, 3*window)...); err != nil {
+		return false, err
+	}
+	first, err := c.takeDue(ctx)
+	if err != nil {
+		return false, err
+	}
+	if err := errors.Join(ack(ctx, tokensOf(first[:1])), c.sync(ctx), c.write(ctx, mark.Packet())); err != nil {
+		return false, err
+	}
+	limited, cancel := context.WithTimeout(ctx, probePause) // in case a server does hold the mark back
+	defer cancel()
+	for count := len(first); count <= window+1; count++ {
+		next, err := c.take(limited, 1)
+		if err != nil || next[0].Topic == mark.Topic {
+			return false, cmp.Or(context.Cause(c.ctx), ctx.Err())
+		}
+	}
+	return true, nil
 }
 
 func (d *driver) probe(ctx context.Context, sender *conn) (kept int, complete bool, err error) {

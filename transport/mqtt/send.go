@@ -65,6 +65,27 @@ func retained(topic, payload string) *paho.Publish {
 	return &paho.Publish{Topic: topic, Retain: true, Payload: []byte(payload)}
 }
 
+// retain makes a message one that the server keeps, even if it is empty.
+func retain(p *paho.Publish) *paho.Publish {
+	p.Retain = true
+	if len(p.Payload) == 0 {
+		p.Payload = []byte("-")
+		p.Properties.User.Add(emptyProperty, "1")
+	}
+	return p
+}
+
+func (d *driver) deleteRetained(ctx context.Context, topics []string) error {
+	if len(topics) == 0 {
+		return nil
+	}
+	blanks := make([]*paho.Publish, len(topics))
+	for i, topic := range topics {
+		blanks[i] = retained(topic, "")
+	}
+	return d.publish(ctx, blanks...)
+}
+
 func (d *driver) Send(ctx context.Context, m broker.Outgoing) error {
 	p := messageOf(topicOf(m.To.Topic), m.Record)
 	if m.To.Name != "" {

@@ -27,7 +27,7 @@ type session struct {
 	fail    context.CancelCauseFunc
 	staying context.Context // ends at Close too, while what is being passed on still finishes
 	leave   context.CancelFunc
-	duties  sync.WaitGroup // a leader's
+	duties  sync.WaitGroup // which Close lets finish
 	tasks   sync.WaitGroup
 
 	receiving atomic.Bool // Receive is waiting
@@ -52,6 +52,9 @@ func (s *session) start(ctx context.Context, c broker.Consumption) (err error) {
 	d, self := s.driver, newID()
 	if s.declared.Temporary {
 		held, err := d.holdTemporary(ctx, s.declared, s.window)
+		if err == nil {
+			err = held.restore(ctx)
+		}
 		if err == nil {
 			s.consume(held)
 		}
@@ -86,6 +89,7 @@ func (s *session) start(ctx context.Context, c broker.Consumption) (err error) {
 func (s *session) consume(source *conn) {
 	s.source = source
 	close(s.ready)
+	s.duty(func() error { return s.saveStuck(source) })
 	s.tasks.Go(func() {
 		<-source.ctx.Done()
 		s.fail(context.Cause(source.ctx))

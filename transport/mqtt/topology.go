@@ -102,7 +102,7 @@ func (d *driver) hold(ctx context.Context, bq broker.Queue, window int) (*conn, 
 func (d *driver) Remove(ctx context.Context, bq broker.Queue) error {
 	q := queueOf(bq)
 	if bq.Temporary {
-		return d.erase(ctx, q.clientID())
+		return errors.Join(d.erase(ctx, q.clientID()), d.deleteSaved(ctx, q.clientID()))
 	}
 	defer d.setFound(q, false)
 	var members []string
@@ -117,11 +117,11 @@ func (d *driver) Remove(ctx context.Context, bq broker.Queue) error {
 		return err
 	}
 	for _, member := range members {
-		if err := d.forget(ctx, q, member); err != nil {
+		if err := errors.Join(d.deleteSaved(ctx, memberID(member)), d.forget(ctx, q, member)); err != nil {
 			return err
 		}
 	}
-	return d.erase(ctx, q.clientID())
+	return errors.Join(d.erase(ctx, q.clientID()), d.deleteSaved(ctx, q.clientID()))
 }
 
 // forget deletes a member's session, and then its entry.
