@@ -27,6 +27,7 @@ type Config struct {
 	// Partitions is the most nodes that can share a queue's work. The default is 6.
 	Partitions int32
 	// Replicas is 3 by default, or the number of brokers that are up if that is less.
+	// A topic with fewer than 3 syncs each write to disk, so that a power cut loses nothing.
 	Replicas int16
 	// Retention is how long a topic keeps a message, handled or not. By default it
 	// keeps it for ever, so that none is lost and the topic never stops growing.
@@ -76,6 +77,8 @@ func (c Config) configs(use kafkadriver.Use, replicas int16) map[string]string {
 	}
 	if replicas >= 3 { // or the leader alone could confirm a message
 		configs["min.insync.replicas"] = "2"
+	} else if use != kafkadriver.Replies { // it does, so the message must be on its disk
+		configs["flush.messages"] = "1"
 	}
 	if use == kafkadriver.Letters || use == kafkadriver.Roster {
 		configs["max.message.bytes"] = strconv.Itoa(c.maxLetter())

@@ -5,6 +5,7 @@ package kafka_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -33,6 +34,18 @@ func TestSettingsOfNewTopics(t *testing.T) {
 		}
 		check.Equal(t, settings("numbers"), []any{6, 3, "2", "delete", want})
 		check.Equal(t, settings("mailroom.dead"), []any{1, 3, "2", "compact", "-1"})
+	}
+}
+
+// Kafka confirms a message before it is on disk, which is safe only if another broker has it too.
+func TestATopicWithFewReplicasSyncsEachWrite(t *testing.T) {
+	t.Parallel()
+	for replicas, syncs := range map[int16]bool{1: true, 2: true, 3: false} {
+		s := kafkatest.Start(t)
+		check.Must(actors.Subscribe(start(t, siteOf(s), kafka.Config{Replicas: replicas}), "log", record(new(check.Log[int]))))
+		for _, topic := range check.Must(kadm.NewClient(s.Client(t)).DescribeTopicConfigs(t.Context(), "numbers", "mailroom.dead", "mailroom.roster")) {
+			check.Equal(t, slices.ContainsFunc(topic.Configs, func(c kadm.Config) bool { return c.Key == "flush.messages" && c.MaybeValue() == "1" }), syncs)
+		}
 	}
 }
 
