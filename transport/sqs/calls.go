@@ -63,6 +63,16 @@ func (q queue) receive(ctx context.Context, limit int, poll, hide time.Duration)
 	return out.Messages, now, nil
 }
 
+// backlog returns about how many messages are neither hidden nor delayed.
+func (q queue) backlog(ctx context.Context) (int, error) {
+	const count = types.QueueAttributeNameApproximateNumberOfMessages
+	out, err := q.client.GetQueueAttributes(ctx, &awssqs.GetQueueAttributesInput{QueueUrl: &q.url, AttributeNames: []types.QueueAttributeName{count}})
+	if err != nil {
+		return 0, classify(err)
+	}
+	return strconv.Atoi(out.Attributes[string(count)])
+}
+
 // batchCall makes one call for some entries. That of index i has the ID idOf(i).
 type batchCall func(ctx context.Context, indexes []int) ([]types.BatchResultErrorEntry, error)
 

@@ -17,4 +17,13 @@ func NewDriver(config aws.Config) broker.Driver {
 	return d
 }
 
+// KeepWatch does one round of what Open has a driver do every few minutes.
+func KeepWatch(ctx context.Context, d broker.Driver) error { return d.(*driver).keepWatch(0)(ctx) }
+
+// WithRoster gives a driver a roster of its own.
+func WithRoster(d broker.Driver, box string) broker.Driver {
+	d.(*driver).roster = box
+	return d
+}
+
 func PlainBodies(next aws.HTTPClient) aws.HTTPClient { return plainBodies{next} }

@@ -45,6 +45,8 @@ type route struct {
 	refuse  atomic.Pointer[func(action, body string) bool]
 	refused atomic.Int64
 	calls   check.Log[string]
+
+	hasBacklog atomic.Bool // in each queue, by its attributes
 }
 
 func (p *route) Do(r *http.Request) (*http.Response, error) {
@@ -65,6 +67,9 @@ func (p *route) Do(r *http.Request) (*http.Response, error) {
 	}
 	if err == nil && action == "ReceiveMessage" {
 		err = p.age(response)
+	}
+	if err == nil && action == "GetQueueAttributes" && p.hasBacklog.Load() {
+		err = inflate(response)
 	}
 	return response, err
 }

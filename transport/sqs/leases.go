@@ -21,17 +21,31 @@ const (
 	leaseLength = broker.Expiry + renewLeaseAt + sweepInterval
 )
 
-// lease has its names as bytes, since JSON would change those that are not UTF-8.
-type lease struct {
+// queueRecord has its names as bytes, since JSON would change those that are not UTF-8.
+type queueRecord struct {
 	Topic   []byte `json:"topic"`
 	Name    []byte `json:"name"`
 	Ordered bool   `json:"ordered"`
 	Sole    bool   `json:"sole"`
-	Renewed int64  `json:"renewed"` // in Unix seconds, by the service's clock
+}
+
+func recordOf(q broker.Queue) queueRecord {
+	return queueRecord{[]byte(q.Topic), []byte(q.Name), q.Ordered, q.Sole}
+}
+
+func (r queueRecord) queue() broker.Queue {
+	return broker.Queue{Topic: string(r.Topic), Name: string(r.Name), Ordered: r.Ordered, Sole: r.Sole}
+}
+
+type lease struct {
+	queueRecord
+	Renewed int64 `json:"renewed"` // in Unix seconds, by the service's clock
 }
 
 func (l lease) queue() broker.Queue {
-	return broker.Queue{Topic: string(l.Topic), Name: string(l.Name), Ordered: l.Ordered, Temporary: true, Sole: l.Sole}
+	q := l.queueRecord.queue()
+	q.Temporary = true
+	return q
 }
 
 func (l lease) age(now time.Time) time.Duration { return now.Sub(time.Unix(l.Renewed, 0)) }
@@ -46,7 +60,7 @@ func (d *driver) renewLeases(s *snapshot, now time.Time) (changed bool) {
 		return false
 	}
 	for _, q := range own { // all of them, so that they share their writes
-		s.Leases[queueName(q)] = lease{[]byte(q.Topic), []byte(q.Name), q.Ordered, q.Sole, now.Unix()}
+		s.Leases[queueName(q)] = lease{recordOf(q), now.Unix()}
 	}
 	return true
 }
@@ -56,14 +70,7 @@ func (d *driver) takeLease(ctx context.Context, q broker.Queue) error {
 	d.mu.Lock()
 	d.leased[q] = struct{}{}
 	d.mu.Unlock()
-	err := d.visit(ctx, d.roster, d.renewLeases)
-	if errors.Is(err, broker.ErrNotFound) {
-		if err := d.declareRoster(ctx, d.roster); err != nil {
-			return err
-		}
-		return d.visit(ctx, d.roster, d.renewLeases)
-	}
-	return err
+	return d.visitOrMake(ctx, d.renewLeases)
 }
 
 // removeLeased leaves the lease to run out if the queue cannot be removed now.

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	awssqs "github.com/aws/aws-sdk-go-v2/service/sqs"
 	"github.com/aws/aws-sdk-go-v2/service/sqs/types"
 	"github.com/google/uuid"
 
@@ -149,10 +148,8 @@ func (d *driver) renewLetters(ctx context.Context, box string) error {
 
 // ageOfFirst returns 0 if the queue is empty or is being read. It needs no turn, since it moves nothing.
 func (q queue) ageOfFirst(ctx context.Context) (time.Duration, error) {
-	const count = types.QueueAttributeNameApproximateNumberOfMessages
-	out, err := q.client.GetQueueAttributes(ctx, &awssqs.GetQueueAttributesInput{QueueUrl: &q.url, AttributeNames: []types.QueueAttributeName{count}})
-	if err != nil || out.Attributes[string(count)] == "0" {
-		return 0, classify(err)
+	if count, err := q.backlog(ctx); err != nil || count == 0 {
+		return 0, err
 	}
 	ctx, cancel := linger(ctx, 2*turnPoll)
 	defer cancel()

@@ -60,6 +60,9 @@ func (d *driver) Declare(ctx context.Context, q broker.Queue) (err error) {
 		}
 	}
 	ready, err := d.declareQueue(ctx, q, topic)
+	if err == nil {
+		err = d.addWatch(ctx, q)
+	}
 	if err != nil {
 		return err
 	}
@@ -153,6 +156,7 @@ func (d *driver) Remove(ctx context.Context, q broker.Queue) error {
 	if q.Temporary {
 		return d.removeLeased(ctx, q)
 	}
+	d.used.forget(q) // its watch goes when a node finds no queue to rescue
 	return d.removeKnown(ctx, q)
 }
 

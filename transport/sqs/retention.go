@@ -158,13 +158,9 @@ func (s *session) buryStuck(ctx context.Context, held []*token) error {
 func (s *session) buryLot(ctx context.Context, tokens []*token) error {
 	old := 0
 	for ; old < len(tokens) && tokens[old].isOnLastDay(); old++ {
-		a := tokens[old].aging
-		err := s.bury(ctx, a)
-		if isRefusal(err) { // it is too large for a letter, and to lose its place is better than to be lost
-			err = s.sendCopy(ctx, a.message, a.message.MessageAttributes)
-		}
+		err := s.takeOut(ctx, tokens[old].aging, "it has waited for 13 days, and SQS deletes a message after 14; replay it once its key can move")
 		if err != nil {
-			return fmt.Errorf("keeping a message that SQS is about to delete: %w", err)
+			return err
 		}
 	}
 	s.lose(tokens)
@@ -173,14 +169,26 @@ func (s *session) buryLot(ctx context.Context, tokens []*token) error {
 	return err
 }
 
+// takeOut keeps a message of a FIFO queue elsewhere, so that it can be deleted.
+func (s *session) takeOut(ctx context.Context, a *aging, why string) error {
+	err := s.bury(ctx, a, why)
+	if isRefusal(err) { // it is too large for a letter, and to lose its place is better than to be lost
+		err = s.sendCopy(ctx, a.message, a.message.MessageAttributes)
+	}
+	if err != nil {
+		return fmt.Errorf("keeping a message that SQS is about to delete: %w", err)
+	}
+	return nil
+}
+
 // bury writes a message's dead letter. Serials are in the order of their making, and so is a replay.
-func (s *session) bury(ctx context.Context, a *aging) error {
+func (s *session) bury(ctx context.Context, a *aging, why string) error {
 	if a.serial == "" {
 		a.serial = uuid.Must(uuid.NewV7()).String()
 	}
 	d := deliveryOf(a.message, time.Now())
 	d.Key = a.message.Attributes["MessageGroupId"]
-	r := broker.LetterFor(s.of, s.Node, d, a.serial, "it has waited for 13 days, and SQS deletes a message after 14; replay it once its key can move")
+	r := broker.LetterFor(s.of, s.Node, d, a.serial, why)
 	err := s.driver.PutLetter(ctx, s.driver.letters, r)
 	if errors.Is(err, broker.ErrNotFound) && !s.driver.manual {
 		if err = s.driver.DeclareLetters(ctx, s.driver.letters); err == nil {

@@ -2,6 +2,7 @@ package sqs
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/mailroom/mailroom/transport/broker"
@@ -21,6 +22,18 @@ func (d *driver) declareRoster(ctx context.Context, box string) error {
 	}
 	// The queue is new, so SQS drops this version if another node has already sent it.
 	return queue{d.sqs, d.recall(boxOf(box))}.sendSnapshot(ctx, firstVersion, newSnapshot())
+}
+
+// visitOrMake visits the roster, and makes it if it is missing.
+func (d *driver) visitOrMake(ctx context.Context, change edit) error {
+	err := d.visit(ctx, d.roster, change)
+	if !errors.Is(err, broker.ErrNotFound) {
+		return err
+	}
+	if err := d.declareRoster(ctx, d.roster); err != nil {
+		return err
+	}
+	return d.visit(ctx, d.roster, change)
 }
 
 func (d *driver) putInRoster(ctx context.Context, box string, r broker.Record) error {

@@ -26,6 +26,7 @@ func (d *driver) Send(ctx context.Context, m broker.Outgoing) error {
 	}
 	url, err := d.urlOf(ctx, m.To)
 	if err == nil {
+		d.used.note(m.To, nil) // with ManualTopology, nothing has declared it
 		in.QueueUrl = &url
 		_, err = d.sqs.SendMessage(ctx, in)
 	}

@@ -27,6 +27,7 @@ type session struct {
 	driver    *driver
 	of        broker.Queue
 	lossNoted time.Time // only Receive uses it
+	blockage  blockage
 }
 
 // token is one delivery of a message.
@@ -76,6 +77,10 @@ func (s *session) Receive(ctx context.Context, limit int) ([]broker.Delivery, er
 	defer cancel()
 	messages, now, err := s.receive(lasting, limit, wait, s.Deadline)
 	arrived := time.Now()
+	if err == nil {
+		s.driver.used.note(s.of, func(u *use) { u.polled = arrived })
+		s.noteBlockage(ctx, len(messages) == 0)
+	}
 	var deliveries []broker.Delivery
 	var copies []types.SendMessageBatchRequestEntry
 	var originals []*string
@@ -170,7 +175,7 @@ func (s *session) Ack(ctx context.Context, tokens []any) error {
 func (s *session) Keep(ctx context.Context, tokens []any) error {
 	terms := locks.Terms{Length: s.Deadline, Rest: s.Deadline / 5}
 	err := locks.Renew(ctx, terms, stillHeld(tokens), s.renew, s.lose)
-	return passing(cmp.Or(err, s.buryStuck(ctx, stillHeld(tokens))))
+	return passing(cmp.Or(err, s.buryStuck(ctx, stillHeld(tokens)), s.blockage.err()))
 }
 
 func (s *session) renew(ctx context.Context, due []*token) []error {

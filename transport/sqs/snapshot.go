@@ -50,10 +50,11 @@ const (
 type snapshot struct {
 	Records map[string]broker.Record `json:"records"` // by serial
 	Leases  map[string]lease         `json:"leases"`  // by the name of the queue
+	Watches map[string]watch         `json:"watches"` // likewise
 }
 
 func newSnapshot() *snapshot {
-	return &snapshot{Records: map[string]broker.Record{}, Leases: map[string]lease{}}
+	return &snapshot{Records: map[string]broker.Record{}, Leases: map[string]lease{}, Watches: map[string]watch{}}
 }
 
 func (s *snapshot) encode() (string, error) {

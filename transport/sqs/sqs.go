@@ -48,6 +48,7 @@ func Open(ctx context.Context, config aws.Config, opts ...broker.Option) (*broke
 	}
 	d.roster, d.letters, d.manual, d.reportDropped = b.RosterBox(), b.LetterBox(), b.ManualTopology(), b.ReportDropped
 	b.Upkeep("renewing the dead letters", renewInterval, func(ctx context.Context) error { return d.renewLetters(ctx, d.letters) })
+	b.Upkeep("saving the messages of queues that no node consumes", watchInterval, d.keepWatch(b.AckDeadline()))
 	if !d.manual {
 		b.Upkeep("removing the queues of nodes that have died", sweepInterval, d.sweep)
 	}
@@ -63,6 +64,7 @@ type driver struct {
 	letters string                 // likewise
 	manual  bool
 	listed  atomic.Int64 // how many dead letters the last listing found
+	used    usedQueues
 
 	reportDropped func(ctx context.Context, q broker.Queue, what string) error
 

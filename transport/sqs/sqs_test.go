@@ -77,7 +77,8 @@ func (s *server) queueCases() map[string]func(*testing.T) {
 		"PassingFailures": s.passingFailures, "LockRunsOut": s.lockRunsOut,
 		"TwoReadersOfLetters": s.twoReaders, "LettersAreRenewed": s.lettersAreRenewed,
 		"OldMessageIsCopied": s.oldMessageIsCopied, "StuckKeyIsBuried": s.stuckKeyIsBuried, "OldBacklogIsReported": s.oldBacklogIsReported,
-		"StuckKeyOfEveryNodeIsBuried": s.stuckKeyOfEveryNodeIsBuried,
+		"StuckKeyOfEveryNodeIsBuried": s.stuckKeyOfEveryNodeIsBuried, "KeysThatAreHeldUpAreReported": s.keysThatAreHeldUpAreReported,
+		"UnconsumedMessagesAreCopied": s.unconsumedMessagesAreCopied, "UnconsumedKeysAreBuried": s.unconsumedKeysAreBuried, "RescuesAreRare": s.rescuesAreRare,
 	}
 }
 
