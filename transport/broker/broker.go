@@ -91,11 +91,13 @@ type Broker struct {
 
 	roster      *roster.Roster
 	rosterFails atomic.Bool
-	sideNews    chan struct{} // the roster has been refreshed
-	hasListened atomic.Bool
+	sideNews    chan struct{}         // the roster has been refreshed
+	usesRoster  atomic.Bool           // it has listened, or sent a key To a node
+	sideTrouble atomic.Pointer[error] // why it does not consume a side queue
 
-	turn  sync.Mutex // one change of types or listeners at a time
-	inbox *feed
+	turn      sync.Mutex // one change of types or listeners at a time
+	inbox     *feed
+	inboxSide *feed
 
 	mu        sync.Mutex
 	listeners map[*listener]struct{}
@@ -200,10 +202,11 @@ func (b *Broker) Health() error {
 			waits = append(waits, *err)
 		}
 	}
+	if err := b.sideTrouble.Load(); err != nil {
+		return *err
+	}
 	for _, l := range b.listening() {
-		if err := l.sideTrouble.Load(); err != nil {
-			return *err
-		} else if l.seat == nil {
+		if l.seat == nil {
 			continue
 		} else if err := l.seat.trouble.Load(); err != nil {
 			return fmt.Errorf("%w: not consuming %s: %w", ErrUnavailable, l.seat.queue, *err)

@@ -47,7 +47,7 @@ func (b *Broker) needsNoRoster() bool {
 			return false
 		}
 	}
-	return !b.hasListened.Load()
+	return !b.usesRoster.Load()
 }
 
 func (b *Broker) rosterRefreshed(err error) {
@@ -146,9 +146,6 @@ func (b *Broker) roles() map[roster.Queue]roster.Role {
 	for _, l := range listeners {
 		inbox.Takes = append(inbox.Takes, b.claims(l.inboxActor(), *l.types.Load())...)
 		queues := l.queuesAmong(listeners)
-		for q, s := range l.sidesOf(queues) {
-			roles[rosterQueueOf(q)] = roster.Role{Takes: l.claimsIn(s)}
-		}
 		for q := range queues {
 			role := roster.Role{Knows: b.claims("", c.onTopic(q.Topic)), Evictable: q.Temporary}
 			if l.endpoint.Kind == transport.Subscription {
@@ -160,6 +157,13 @@ func (b *Broker) roles() map[roster.Queue]roster.Role {
 				continue
 			}
 			roles[l.rosterQueue(q)] = role
+		}
+		for q, s := range l.sidesOf(queues) {
+			takes := l.claimsIn(s)
+			if q.Ordered {
+				takes = roles[rosterQueueOf(s.main)].Takes
+			}
+			roles[rosterQueueOf(q)] = roster.Role{Takes: takes}
 		}
 	}
 	if host := b.host.Load(); len(inbox.Takes) > 0 && host.Named {

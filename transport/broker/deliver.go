@@ -18,9 +18,11 @@ func (l *listener) deliver(ctx context.Context, h *hold, handles string) error {
 	if e.only != "" && e.only != s.feed.queue.Name || e.kind == kindPublish && handles != "" || e.kind == kindReply {
 		return nil
 	}
-	line := lane{key: e.Key}
+	line := lane{Key: e.Key}
 	if l.isFor(e.Type, handles) && !s.waiting.blocks(line) {
-		return l.giveFromQueue(ctx, h, &e)
+		if isDiverted, err := h.isDiverted(ctx, line); !isDiverted && err == nil {
+			return l.giveFromQueue(ctx, h, &e)
+		}
 	}
 	kept := e // only these need outlive the call
 	return s.offer(ctx, waiter{hold: h, lane: line, claim: claimOf("", e.Type), try: func(ctx context.Context, isBehind bool) error {

@@ -35,7 +35,7 @@ func (b *Broker) ReportDropped(ctx context.Context, q Queue, what string) error 
 	loss := fmt.Errorf("%w: %s: %s", ErrDropped, q, what)
 	b.dropped.Store(&drop{loss, time.Now()})
 	b.log(slog.LevelError, "messages were lost", "error", loss)
-	cause := &transport.RemoteError{Node: b.host.Load().Node, Text: loss.Error()}
+	cause := &transport.RemoteError{Node: b.nodeName(), Text: loss.Error()}
 	notice := &wire.BrokerLetter{Actor: []byte(droppedActor), Ending: endingOf(cause, 0), UnixNanos: time.Now().UnixNano()}
 	record := Record{Headers: map[string]string{
 		SerialHeader: uuid.Must(uuid.NewV7()).String(), letterHeader: encode(notice), actorHeader: droppedActor, errorHeader: summary(cause.Text),

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/google/uuid"
 )
 
 // feed consumes one queue, through one session after another, until it is withdrawn.
@@ -17,6 +19,8 @@ type feed struct {
 	fetching fetching
 	deliver  func(context.Context, *hold) error // an error gives the message back
 	since    time.Time
+
+	orderedSide Queue // of its queue, whether that exists or not
 
 	news    chan struct{}         // the node's types or the roster have changed
 	waits   atomic.Pointer[error] // what waits in its session
@@ -40,7 +44,7 @@ type fetching struct {
 // startFeed returns once the queue exists, and is being consumed.
 func (b *Broker) startFeed(ctx context.Context, q, source Queue, how fetching, deliver func(context.Context, *hold) error) (*feed, error) {
 	f := &feed{
-		broker: b, queue: q, source: source, fetching: how, deliver: deliver, since: time.Now(),
+		broker: b, queue: q, source: source, fetching: how, deliver: deliver, since: time.Now(), orderedSide: b.orderedSide(rosterQueueOf(q)),
 		news: make(chan struct{}, 1), quiet: make(chan struct{}), done: make(chan struct{}),
 	}
 	f.hush = sync.OnceFunc(func() { close(f.quiet) })
@@ -110,7 +114,7 @@ func (f *feed) open(ctx context.Context, seated *tenure) (s *session, err error)
 	}
 	s = newSession(f)
 	s.seated = seated
-	s.consumer, err = b.driver.Consume(ctx, f.source, Consumption{Node: b.host.Load().Node, Prefetch: s.room.prefetch, MaxHeld: s.room.limit(), Deadline: b.deadline, Lose: s.lose, Cede: s.cede})
+	s.consumer, err = b.driver.Consume(ctx, f.source, Consumption{Node: b.consumerName(), Prefetch: s.room.prefetch, MaxHeld: s.room.limit(), Deadline: b.deadline, Lose: s.lose, Cede: s.cede})
 	if err != nil {
 		s.fail(err)
 		return nil, err
@@ -121,6 +125,14 @@ func (f *feed) open(ctx context.Context, seated *tenure) (s *session, err error)
 	s.exclusive, _ = s.consumer.(Exclusive)
 	s.consumer = &retrying{Session: s.consumer, feed: f, life: s.ctx}
 	return s, nil
+}
+
+// consumerName makes one up for a broker that has no system, as one that only retires a type may.
+func (b *Broker) consumerName() string {
+	if host := b.host.Load(); host != nil {
+		return host.Node
+	}
+	return uuid.NewString()
 }
 
 func (f *feed) run(s *session) {

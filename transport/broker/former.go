@@ -98,7 +98,7 @@ func (b *Broker) probe(ctx context.Context, q Queue) error {
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
 	ignore := func(func(any) bool) {}
-	s, err := b.driver.Consume(ctx, q, Consumption{Node: b.host.Load().Node, Prefetch: 1, MaxHeld: 1, Deadline: b.deadline, Lose: ignore, Cede: ignore})
+	s, err := b.driver.Consume(ctx, q, Consumption{Node: b.consumerName(), Prefetch: 1, MaxHeld: 1, Deadline: b.deadline, Lose: ignore, Cede: ignore})
 	if err != nil {
 		return err
 	}

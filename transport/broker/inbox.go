@@ -1,16 +1,12 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"log/slog"
 	"slices"
 	"time"
 
-	"github.com/google/uuid"
-
-	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -43,7 +39,7 @@ func (b *Broker) deliverFromInbox(ctx context.Context, h *hold) error {
 	if e.kind == kindReply {
 		return nil
 	}
-	e.Node = b.host.Load().Node
+	e.Node, e.actor = b.host.Load().Node, cmp.Or(h.movedFor, e.actor)
 	actors := []string{""} // the handler
 	if e.kind == kindPublish {
 		var err error
@@ -64,7 +60,7 @@ func (b *Broker) deliverFromInbox(ctx context.Context, h *hold) error {
 			}
 			return b.turnAway(ctx, h, &e)
 		}
-		if err := h.session.offer(ctx, waiter{hold: h, lane: lane{actor, e.Key}, claim: claimOf(actor, e.Type), try: try}); err != nil {
+		if err := h.session.offer(ctx, waiter{hold: h, lane: lane{Actor: actor, Key: e.Key}, claim: claimOf(actor, e.Type), try: try}); err != nil {
 			return err
 		}
 	}
@@ -72,7 +68,7 @@ func (b *Broker) deliverFromInbox(ctx context.Context, h *hold) error {
 }
 
 func (b *Broker) subscribersInInbox(ctx context.Context, h *hold, e *envelope) (actors []string, err error) {
-	q, typ := h.session.feed.rosterQueue(), b.wireName(e.Type)
+	q, typ := rosterQueueOf(h.session.feed.queue), b.wireName(e.Type)
 	view, err := b.roster.For(ctx, q, h.session.feed.since)
 	if err != nil {
 		return nil, unsure(err)
@@ -121,11 +117,12 @@ func (b *Broker) giveFromInbox(ctx context.Context, h *hold, e envelope, actor s
 	case e.Want == transport.Reply && h.at.Add(-h.Age).After(f.since): // its sender should not wait on a node that is up
 		return b.turnAway(ctx, h, &e)
 	}
-	view, err := b.roster.For(ctx, f.rosterQueue(), f.since)
+	q := rosterQueueOf(f.queue)
+	view, err := b.roster.For(ctx, q, f.since)
 	switch {
 	case err != nil:
 		return unsure(err)
-	case view.Takes(f.rosterQueue(), claimOf(actor, e.Type)):
+	case view.Takes(q, claimOf(actor, e.Type)):
 		return errLacking
 	}
 	return errRetired
@@ -151,11 +148,9 @@ func (b *Broker) sendToOwner(ctx context.Context, h *hold, e *envelope) error {
 func (b *Broker) turnAway(ctx context.Context, h *hold, e *envelope) error {
 	cause := &transport.RemoteError{Node: e.Node, Text: "no actor there takes " + e.Type, Code: transport.CodeNoHandler}
 	if e.Want != transport.Reply {
-		l := transport.Letter{Serial: uuid.Must(uuid.NewV7()).String(), Actor: inboxQueue, Err: cause, Time: time.Now()}
-		if err := (&receipt{hold: h, typ: e.Type}).Bury(ctx, l); err != nil {
+		if err := h.bury(ctx, e, inboxQueue, cause); err != nil {
 			return err
 		}
-		b.log(slog.LevelError, "dead letter", "actor", inboxQueue, "id", e.ID(), "error", fmt.Errorf("%w: %w", sentinel.ErrNoHandler, cause))
 	}
 	if e.replyTo != "" {
 		_ = b.reply(ctx, e.asker(), transport.Result{Err: cause}) // or its sender runs out of time

@@ -5,9 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/google/uuid"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/internal/wire"
@@ -28,6 +31,16 @@ const (
 func (r *receipt) Bury(ctx context.Context, l transport.Letter) error {
 	h, f := r.hold, r.hold.session.feed
 	return f.broker.putLetter(ctx, letterRecord(f.queue, &h.Delivery, r.typ, l))
+}
+
+// bury makes a dead letter of a message that no mailbox has.
+func (h *hold) bury(ctx context.Context, e *envelope, actor string, cause *transport.RemoteError) error {
+	l := transport.Letter{Serial: uuid.Must(uuid.NewV7()).String(), Actor: actor, Err: cause, Time: time.Now()}
+	if err := (&receipt{hold: h, typ: e.Type}).Bury(ctx, l); err != nil {
+		return err
+	}
+	h.session.feed.broker.log(slog.LevelError, "dead letter", "actor", actor, "id", e.ID(), "error", cause)
+	return nil
 }
 
 // LetterFor returns the dead letter, for PutLetter, of a message that a driver must take out of a node's queue by itself.

@@ -31,8 +31,7 @@ type listener struct {
 	found     sync.Map // its former queues that exist
 	endSearch func()   // for the others; guarded by the broker's turn
 
-	sides       sync.Map              // each side queue that it has read of, to its side; they outlast a loss of the roster
-	sideTrouble atomic.Pointer[error] // why it does not consume one
+	sides sync.Map // each side queue that it has read of, to its side; they outlast a loss of the roster
 }
 
 // Listen implements transport.Transport. A subscription's queue collects messages
@@ -61,7 +60,7 @@ func (b *Broker) Listen(ctx context.Context, e transport.Endpoint, consumer tran
 	b.mu.Lock()
 	b.listeners[l] = struct{}{}
 	b.mu.Unlock()
-	b.hasListened.Store(true)
+	b.usesRoster.Store(true)
 	if err := l.SetTypes(ctx, e.Types); err != nil {
 		l.Close(nil)
 		return nil, err

@@ -2,6 +2,7 @@ package broker
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/internal/roster"
 	"github.com/mailroom/mailroom/transport/internal/wait"
 )
@@ -22,19 +24,20 @@ import (
 // Messages that wait for another build would fill a session's room, and stop the types that
 // this one takes. So once there are enough, those with no key are moved to side queues.
 // The queue is made, then recorded, then confirms the copy, and only then is the message acknowledged.
-//
-// One with a key is never moved, since nothing would keep its key's order between the two queues.
+// See divert.go for those with a key, and for inboxes.
 const (
 	moveAtCount = 1000
 	moveAtBytes = 4 << 20
 	movesAtOnce = 64
 )
 
-// canMove reports whether a waiter may go to a side queue.
-func (w *waiter) canMove() bool { return w.isLacking && w.lane.key == "" && !w.hold.isUnmovable }
+func (l load) needsMoving() bool { return l.count >= moveAtCount || l.bytes >= moveAtBytes }
 
-// hasSides reports whether the feed's queue can have side queues.
-func (f *feed) hasSides() bool { return !f.isSide() && !f.queue.Sole && !f.queue.Temporary }
+// canMove reports whether a waiter may go to the side queue of its type.
+func (w *waiter) canMove() bool {
+	f := w.hold.session.feed
+	return w.isLacking && w.lane.Key == "" && !w.isTooLarge && !f.isSide() && !f.queue.Sole && !f.queue.Temporary
+}
 
 // keepMoving returns once the intake has ended, and each message that it took is settled or back on the waiting list.
 func (s *session) keepMoving() {
@@ -48,7 +51,7 @@ func (s *session) keepMoving() {
 		case <-s.intake.Done():
 			return
 		}
-		err := s.moveAll(ctx)
+		err := errors.Join(s.moveAll(ctx), guard.Call(func() error { return errors.Join(s.divert(ctx), s.fenceOldest(ctx), s.buryTooLarge(ctx)) }))
 		s.turn.Lock()
 		s.moveErr = err
 		s.turn.Unlock()
@@ -77,7 +80,7 @@ func (s *session) moveAll(ctx context.Context) (err error) {
 			continue
 		}
 		to := f.broker.sideQueue(f.rosterQueue(), claim.Type)
-		failure := guard.Call(func() error { return f.prepareSide(s.intake, to, claim) })
+		failure := guard.Call(func() error { return f.prepareSide(s.intake, to, roster.Role{Takes: []roster.Claim{claim}}) })
 		if failure == nil {
 			failure = s.move(ctx, to, claim)
 		}
@@ -87,9 +90,10 @@ func (s *session) moveAll(ctx context.Context) (err error) {
 }
 
 // prepareSide returns once a side queue exists and the roster has it.
-func (f *feed) prepareSide(ctx context.Context, q Queue, claim roster.Claim) error {
-	b := f.broker
-	if b.roster.Latest().Takes(rosterQueueOf(q), claim) {
+func (f *feed) prepareSide(ctx context.Context, q Queue, role roster.Role) error {
+	b, view := f.broker, f.broker.roster.Latest()
+	isMissing := func(c roster.Claim) bool { return !view.Takes(rosterQueueOf(q), c) }
+	if len(view.Known(rosterQueueOf(q))) > 0 && !slices.ContainsFunc(role.Takes, isMissing) {
 		return nil
 	}
 	err := b.declareNow(ctx, q)
@@ -99,55 +103,104 @@ func (f *feed) prepareSide(ctx context.Context, q Queue, claim roster.Claim) err
 	if err != nil {
 		return err
 	}
-	f.log(slog.LevelInfo, "moving the messages of a type that no running node takes to a side queue", "type", claim.Type, "to", q.Topic)
-	return b.explain("writing to", b.rosterBox(), b.roster.Amend(ctx, rosterQueueOf(q), roster.Role{Takes: []roster.Claim{claim}}))
+	f.log(slog.LevelInfo, "moving messages that no running node takes to a side queue", "to", q.Topic)
+	defer b.roster.Changed()
+	return b.explain("writing to", b.rosterBox(), b.roster.Amend(ctx, rosterQueueOf(q), role))
 }
 
-// move sends the movable messages of a type. It holds no turn meanwhile, so that the rest go on.
+// move sends the movable messages of a type.
 func (s *session) move(ctx context.Context, to Queue, claim roster.Claim) error {
 	s.turn.Lock()
 	batch := s.waiting.takeMovable(claim)
 	s.turn.Unlock()
+	left, err := s.copyRuns(ctx, to, slices.Collect(slices.Chunk(batch, 1)), roster.Diversion{})
+	s.putBack(left)
+	return err
+}
 
-	results := make([]error, len(batch))
+// copyRuns moves several runs at once, each in its order, and returns the waiters that stay.
+// It holds no turn, so that the rest go on meanwhile.
+func (s *session) copyRuns(ctx context.Context, to Queue, runs [][]waiter, d roster.Diversion) (left []waiter, err error) {
 	starts, stop := context.WithCancelCause(s.intake)
 	defer stop(nil)
+	isPast := func(t time.Time) bool { return d.Serial != "" && time.Now().After(t) }
+	rests := slices.Clone(runs)
 	var sends sync.WaitGroup
 	turns := make(chan struct{}, movesAtOnce)
-	for i, one := range batch {
+	for i := range rests {
 		turns <- struct{}{}
 		sends.Go(func() {
 			defer func() { <-turns }()
-			if results[i] = context.Cause(starts); results[i] == nil && !one.hold.isGone() {
-				results[i] = guard.Call(func() error { return one.hold.copyTo(ctx, to) })
-			}
-			if err := results[i]; err == nil {
+			for ; len(rests[i]) > 0 && starts.Err() == nil && !isPast(d.StartBy) && !rests[i][0].hold.isGone(); rests[i] = rests[i][1:] {
+				one := &rests[i][0]
+				err := guard.Call(func() error { return one.copyTo(ctx, to, d.Serial) })
+				if one.isTooLarge = errors.Is(err, sentinel.ErrTooLarge); err != nil && !one.isTooLarge {
+					stop(err)
+				}
+				if err != nil || isPast(d.ConfirmBy) {
+					return
+				}
 				one.hold.pay(false)
-			} else if !errors.Is(err, sentinel.ErrTooLarge) {
-				stop(err)
 			}
 		})
 	}
 	sends.Wait()
-
-	s.turn.Lock()
-	defer s.turn.Unlock()
-	for i, one := range batch {
-		if results[i] != nil {
-			one.hold.isUnmovable = errors.Is(results[i], sentinel.ErrTooLarge)
-			s.waiting.waiters = append(s.waiting.waiters, one)
-		}
-	}
-	wait.Poke(s.feed.news) // to count them again
-	return context.Cause(starts)
+	return slices.Concat(rests...), context.Cause(starts)
 }
 
+// putBack ends a move, and returns the waiters that stay to their places.
+func (s *session) putBack(left []waiter) {
+	s.turn.Lock()
+	defer s.turn.Unlock()
+	w := &s.waiting
+	for _, one := range left {
+		if one.lane.Key != "" {
+			w.blocked[one.lane] = true
+		}
+	}
+	w.waiters, s.diverting = append(w.waiters, left...), nil
+	slices.SortStableFunc(w.waiters, func(a, b waiter) int { return byArrival(a.hold, b.hold) })
+	wait.Poke(s.feed.news) // to count them again
+}
+
+// buryTooLarge makes dead letters of what cannot be moved, once the whole queue would otherwise wait for another build.
+func (s *session) buryTooLarge(ctx context.Context) (err error) {
+	s.mu.Lock()
+	isFull := s.room.isFull()
+	s.mu.Unlock()
+	s.turn.Lock()
+	defer s.turn.Unlock()
+	if !isFull || !s.awaitsBuild() {
+		return nil
+	}
+	f := s.feed
+	cause := &transport.RemoteError{Node: f.broker.nodeName(), Text: "it is too large to wait in a side queue; replay it once a build that takes its type runs"}
+	s.waiting.waiters = slices.DeleteFunc(s.waiting.waiters, func(one waiter) bool {
+		if !one.isTooLarge || err != nil || one.hold.isGone() {
+			return false
+		}
+		e, _ := f.broker.read(&one.hold.Delivery)
+		if err = one.hold.bury(ctx, &e, cmp.Or(one.lane.Actor, f.queue.Name), cause); err == nil {
+			one.hold.pay(false)
+			wait.Poke(f.news)
+		}
+		return err == nil
+	})
+	return err
+}
+
+// awaitsBuild reports whether the queue is for a type that no running node takes. It is called in the session's turn.
+func (s *session) awaitsBuild() bool {
+	return len(s.waiting.lacking) > 0 || len(s.feed.broker.roster.Latest().Untaken(s.feed.rosterQueue())) > 0
+}
+
+// needsMoving counts those with a key too, since a driver may hold little more than moveAtCount in all.
 func (w *waitingList) needsMoving() bool {
-	var all load
+	all := w.divertible
 	for _, one := range w.movable {
 		all = load{all.count + one.count, all.bytes + one.bytes}
 	}
-	return all.count >= moveAtCount || all.bytes >= moveAtBytes
+	return all.needsMoving()
 }
 
 // takeMovable takes waiters off the list. They count as lacking until it is next tried.
@@ -167,10 +220,13 @@ func (w *waitingList) takeMovable(claim roster.Claim) (taken []waiter) {
 // came, a line feed, and that body. Another program's headers may not be fit to send as they are.
 const movedType = "application/vnd.mailroom.moved"
 
-func (h *hold) copyTo(ctx context.Context, q Queue) error {
-	b := h.session.feed.broker
+func (w *waiter) copyTo(ctx context.Context, q Queue, diversion string) error {
+	h, b := w.hold, w.hold.session.feed.broker
 	e, _ := b.read(&h.Delivery)
 	about := url.Values{"type": {h.ContentType}, "id": {h.ID}, "age": {strconv.FormatInt(int64(h.waited()), 10)}}
+	if q.Ordered {
+		maps.Copy(about, url.Values{"key": {h.Key}, "actor": {w.lane.Actor}, "diversion": {diversion}})
+	}
 	if h.Count > 1 {
 		about.Set("repeat", "1")
 	}
@@ -178,6 +234,9 @@ func (h *hold) copyTo(ctx context.Context, q Queue) error {
 		about.Set("h."+name, value)
 	}
 	out := Outgoing{To: q, ID: e.ID(), Record: Record{ContentType: movedType, Body: slices.Concat([]byte(about.Encode()+"\n"), h.Body)}}
+	if q.Ordered {
+		out.Key = trackKey(w.lane.Hash())
+	}
 	if len(out.Body)+otherHeaders > b.profile.MaxSize {
 		return sentinel.ErrTooLarge
 	}
@@ -193,7 +252,8 @@ func (h *hold) restore() {
 	about, _ := url.ParseQuery(string(line))
 	age, _ := strconv.ParseInt(about.Get("age"), 10, 64)
 	h.Record = Record{Headers: map[string]string{}, ContentType: about.Get("type"), Body: body}
-	h.ID, h.Key, h.Age, h.cameBefore = about.Get("id"), "", max(h.Age, 0)+time.Duration(age), about.Has("repeat")
+	h.ID, h.Key, h.Age, h.cameBefore = about.Get("id"), about.Get("key"), max(h.Age, 0)+time.Duration(age), about.Has("repeat")
+	h.movedFor, h.diversion = about.Get("actor"), about.Get("diversion")
 	for name := range about {
 		if header, ok := strings.CutPrefix(name, "h."); ok {
 			h.Headers[header] = about.Get(name)

@@ -13,9 +13,9 @@ import (
 
 // RetireType says that no build of a subscription takes a type any more. It fails while
 // a running node takes the type. A queue from which the subscription then takes nothing is
-// deleted with all that it has. In any other, the type's messages stay until a node reaches
-// them and drops them, so a build that takes the type again handles those that are left.
-// One that was sent to this subscription alone becomes a dead letter instead.
+// emptied and deleted, which takes more than an [AckDeadline]. In any other, the type's messages stay
+// until a node reaches them, so a build that takes the type again handles those that are left.
+// Either way they are dropped, but one that was sent to this subscription alone becomes a dead letter.
 //
 // An empty subscription stands for the type's handler, for what has been sent To nodes
 // that no longer have one. Those messages become dead letters.
@@ -51,8 +51,12 @@ func (b *Broker) RetireType(ctx context.Context, subscription, wireName string) 
 	var unwanted []string // topics from which it now takes nothing
 	for _, q := range queues {
 		if !b.isInbox(q) && !b.isSide(q.Topic) && len(view.Taken(q)) == 0 {
+			sides := b.recordedSides(view, q)
+			if err := b.salvageTopic(ctx, Queue{Topic: q.Topic, Name: q.Name}, sides); err != nil {
+				return err
+			}
 			unwanted = append(unwanted, q.Topic)
-			for side := range b.recordedSides(view, q) {
+			for side := range sides {
 				unwanted = append(unwanted, side.Topic)
 			}
 		}
@@ -112,9 +116,8 @@ func (b *Broker) checkStopped(ctx context.Context, view *roster.View, name strin
 func (b *Broker) removeQueues(ctx context.Context, name string, topics []string) error {
 	defer b.topology.forget()
 	for _, topic := range slices.Compact(slices.Sorted(slices.Values(topics))) {
-		isSide := b.isSide(topic)
-		for _, ordered := range slices.Compact([]bool{false, b.profile.Features.Order && !isSide}) {
-			q := Queue{Topic: topic, Name: name, Ordered: ordered, Sole: isSide}
+		for _, ordered := range slices.Compact([]bool{false, b.profile.Features.Order}) {
+			q := Queue{Topic: topic, Name: name, Ordered: ordered, Sole: b.isSide(topic)}
 			if err := b.driver.Remove(ctx, q); err != nil {
 				return b.explain("removing", q, err)
 			}

@@ -64,6 +64,12 @@ func (s *sending) Put(m transport.Message) (transport.Sending, error) {
 	case delayed && time.Until(m.Due) > features.MaxDelay:
 		return nil, b.unsupportedf("delays a message for up to %v; send it through a store's outbox", features.MaxDelay)
 	}
+	if s.node != "" && m.Key != "" {
+		b.usesRoster.Store(true)
+	}
+	if err := b.checkRoom(s.to, &s.Message); err != nil {
+		return nil, err
+	}
 	return s, nil
 }
 

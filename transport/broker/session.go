@@ -32,6 +32,7 @@ type session struct {
 	renewals  sync.WaitGroup
 
 	toMove  chan struct{}                // enough messages wait for some to be moved
+	fenced  string                       // the last diversion that the mover has found overdue
 	stuckAt atomic.Pointer[roster.Claim] // set if a handler has paused it for a node that takes this
 
 	turn        sync.Mutex // to put messages in mailboxes, and to use these:
@@ -40,6 +41,7 @@ type session struct {
 	lastSuspect time.Time
 	returns     roster.Returns
 	moveErr     error             // of the last try at moving messages to a side queue
+	diverting   map[lane]uint64   // the lanes that are being diverted, each with the serial of its last message that goes
 	giving      transport.Message // kept for its memory
 
 	mu       sync.Mutex
@@ -67,10 +69,12 @@ type hold struct {
 
 	tenure *tenure // of a message for Entities; set before a mailbox has it
 
-	cameBefore  bool // to its main queue's consumers, before it was moved
-	isUnmovable bool // it is too large for a side queue; the session's turn guards it
+	diversion  string // that brought it to the side queue
+	movedFor   string // the one subscription for which it was moved out of an inbox
+	cameBefore bool   // to its main queue's consumers, before it was moved
 
 	place    place
+	givenKey string // with which a mailbox has been given it
 	endTrial func(settled bool)
 	owed     int // by mailboxes, and by the pump until it has delivered it
 	held     []transport.Held
@@ -178,7 +182,7 @@ func (s *session) deliverAll(ctx context.Context, holds []*hold, err error) erro
 	for _, h := range holds {
 		h.excuse(ctx)
 		if err = cmp.Or(err, ctx.Err()); err == nil && !h.isGone() {
-			err = s.feed.deliver(ctx, h)
+			err = s.deliver(ctx, h)
 		}
 		h.pay(err != nil)
 	}
@@ -186,6 +190,13 @@ func (s *session) deliverAll(ctx context.Context, holds []*hold, err error) erro
 		s.reportWaiting()
 	}
 	return err
+}
+
+func (s *session) deliver(ctx context.Context, h *hold) error {
+	if f, isFence := h.asFence(); isFence {
+		return s.offer(ctx, waiter{hold: h, try: func(ctx context.Context, _ bool) error { return h.passFence(ctx, f) }})
+	}
+	return s.feed.deliver(ctx, h)
 }
 
 func (s *session) add(deliveries []Delivery) []*hold {
@@ -227,6 +238,7 @@ func (h *hold) give(ctx context.Context, to *listener, m *transport.Message, rec
 	}
 	s.mu.Lock()
 	h.owed++
+	h.givenKey = m.Key
 	if !h.gone {
 		s.room.addToKey(&h.place, key)
 	}

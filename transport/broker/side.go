@@ -2,6 +2,7 @@ package broker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -14,8 +15,9 @@ import (
 	"github.com/mailroom/mailroom/transport/internal/roster"
 )
 
-// A side queue has the messages of one type that were moved out of a subscription's queue,
-// since no running node took them. See move.go for how they get there. It has a record of its
+// A side queue has messages that were moved out of a subscription's queue or an inbox, since no
+// running node took them. There is one for each type's messages with no key, as move.go explains,
+// and an ordered one for the rest, as divert.go does. Each has a record of its
 // own in the roster, and lasts as long as its main queue: no driver can say that it is empty,
 // or that no node is about to add to it. Its messages are handled as if they came from the main queue.
 
@@ -24,12 +26,20 @@ const sideInfix = ".waiting." // between the prefix and a hash
 // side is what a side queue is for.
 type side struct {
 	main Queue
-	typ  string // as the roster has it
+	typ  string // as the roster has it; empty for the ordered one
 }
 
 func (b *Broker) sideQueue(main roster.Queue, typ string) Queue {
 	hash := xxhash.Sum64String(fmt.Sprintf("%d:%s%d:%s%s", len(main.Topic), main.Topic, len(main.Name), main.Name, typ))
 	return Queue{Topic: fmt.Sprintf("%s%s%016x", b.prefix, sideInfix, hash), Name: main.Name, Sole: true}
+}
+
+func (b *Broker) orderedSide(main roster.Queue) Queue {
+	q := b.sideQueue(main, "")
+	if q.Ordered = true; b.isInbox(main) {
+		q.Name = broadcastPrefix + inboxQueue // which no subscription can be called
+	}
+	return q
 }
 
 func (b *Broker) isSide(topic string) bool { return strings.HasPrefix(topic, b.prefix+sideInfix) }
@@ -44,11 +54,14 @@ func (b *Broker) recordedSides(view *roster.View, main roster.Queue) map[Queue]s
 			sides[q] = c.Type
 		}
 	}
+	if q := b.orderedSide(main); len(view.Known(rosterQueueOf(q))) > 0 {
+		sides[q] = ""
+	}
 	return sides
 }
 
-// sidesOf returns the side queues that the endpoint should consume, given its main ones: those
-// whose type it takes, and those whose type has been retired, which any node can dispose of.
+// sidesOf returns the side queues that the endpoint should consume, given its main ones: the ordered ones,
+// those whose type it takes, and those whose type has been retired, which any node can dispose of.
 func (l *listener) sidesOf(mains map[Queue]string) map[Queue]side {
 	if l.endpoint.Kind != transport.Subscription {
 		return nil
@@ -63,7 +76,7 @@ func (l *listener) sidesOf(mains map[Queue]string) map[Queue]side {
 	for key, value := range l.sides.Range {
 		q, _ := key.(Queue)
 		s, _ := value.(side)
-		if _, consumes := mains[s.main]; consumes && (l.claimsIn(s) != nil || view.IsRetired(rosterQueueOf(s.main), claimOf("", s.typ))) {
+		if _, consumes := mains[s.main]; consumes && (q.Ordered || l.claimsIn(s) != nil || view.IsRetired(rosterQueueOf(s.main), claimOf("", s.typ))) {
 			wanted[q] = s
 		}
 	}
@@ -87,12 +100,14 @@ func (b *Broker) watchSides() {
 		case <-b.drain.Done():
 			return
 		}
+		err := guard.Call(func() error { return b.consumeInboxSide(b.drain) })
 		for _, l := range b.listening() {
-			if err := guard.Call(func() error { return l.reconcileSides(b.drain) }); err == nil || b.drain.Err() != nil {
-				l.sideTrouble.Store(nil)
-			} else if l.sideTrouble.Swap(&err) == nil {
-				b.log(slog.LevelWarn, "not consuming a side queue; trying again", "error", err)
-			}
+			err = errors.Join(err, guard.Call(func() error { return l.reconcileSides(b.drain) }))
+		}
+		if err == nil || b.drain.Err() != nil {
+			b.sideTrouble.Store(nil)
+		} else if b.sideTrouble.Swap(&err) == nil {
+			b.log(slog.LevelWarn, "not consuming a side queue; trying again", "error", err)
 		}
 	}
 }
@@ -116,6 +131,21 @@ func (l *listener) reconcileSides(ctx context.Context) (err error) {
 		if failure := l.consume(ctx, s.main, q, ""); failure != nil {
 			err = failure
 		}
+	}
+	return err
+}
+
+// consumeInboxSide starts the feed of the inbox's side queue, once there is one.
+func (b *Broker) consumeInboxSide(ctx context.Context) (err error) {
+	inbox := b.inboxOf(b.host.Load().Node)
+	side := b.orderedSide(rosterQueueOf(inbox))
+	if len(b.roster.Latest().Known(rosterQueueOf(side))) == 0 {
+		return nil
+	}
+	b.turn.Lock()
+	defer b.turn.Unlock()
+	if b.inbox != nil && b.inboxSide == nil && ctx.Err() == nil {
+		b.inboxSide, err = b.startFeed(ctx, inbox, side, fetching{prefetch: spare}, b.deliverFromInbox)
 	}
 	return err
 }

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
@@ -136,25 +135,4 @@ func TestMessagesStayWhereTheyAreIfNoSideQueueCanBeMade(t *testing.T) {
 	gets(t, ids, "order")
 	old.withRefunds()
 	check.Await(t, "the refunds", func() bool { return ids.Len() == 1001 })
-}
-
-func TestMessagesWithAKeyAreNotMoved(t *testing.T) {
-	t.Parallel()
-	s, sales := startServer(t), actors.Topic("sales")
-	build := func(takesRefunds bool) till {
-		n := till{newSystem(t), t, s.open()}
-		check.OK(t, actors.Register[order](n.System, "order", actors.Via(n.bus), sales, actors.Key(func(order) string { return "other" })))
-		if takesRefunds {
-			check.OK(t, actors.Register[refund](n.System, "refund", actors.Via(n.bus), sales, actors.Key(func(refund) string { return "k" })))
-		}
-		return n
-	}
-	shop, next, old := build(true), build(true), build(false)
-	listen[sale](next.System, "audit")
-	check.OK(t, next.Close())
-	listen[sale](old.System, "audit")
-	shop.publishRefunds(1000)
-	check.Await(t, "them to wait", func() bool { return old.says("1000 of type") })
-	time.Sleep(time.Second) // in which they would be moved
-	check.True(t, old.says("1000 of type") && !old.says("side queue"), "Health is %v", old.Health(t.Context()))
 }

@@ -18,23 +18,28 @@ import (
 // waitingList is a session's messages that this node cannot handle yet, and those behind
 // them in their keys. They stay unacknowledged. The session's turn guards it.
 type waitingList struct {
-	waiters []waiter // in the order of their arrival
-	blocked map[lane]struct{}
+	waiters []waiter              // in the order of their arrival
+	blocked map[lane]bool         // true if it waits for another build or the side queue, and not just for a moment
 	lacking map[roster.Claim]int  // how many wait for each
 	movable map[roster.Claim]load // those of them that can go to a side queue
 	full    map[string]struct{}   // the actors whose mailboxes had no room
 	trouble error                 // that kept one from being judged
+
+	divertible load // those that can go to the ordered side queue
+	hasFence   bool
 }
 
 // load is an amount of messages.
 type load struct{ count, bytes int }
 
+func (l *load) add(h *hold) { l.count, l.bytes = l.count+1, l.bytes+len(h.Body) }
+
 func newWaitingList() waitingList {
-	return waitingList{blocked: map[lane]struct{}{}, lacking: map[roster.Claim]int{}, movable: map[roster.Claim]load{}, full: map[string]struct{}{}}
+	return waitingList{blocked: map[lane]bool{}, lacking: map[roster.Claim]int{}, movable: map[roster.Claim]load{}, full: map[string]struct{}{}}
 }
 
 // lane is the messages that must reach one actor in order. Those with no key have no order.
-type lane struct{ actor, key string }
+type lane = roster.Lane
 
 // waiter is one actor's part in a message.
 type waiter struct {
@@ -45,12 +50,14 @@ type waiter struct {
 	// It may not use the mailbox if an earlier message of the lane still waits.
 	try func(ctx context.Context, isBehind bool) error
 
-	isLacking bool // at its last try
+	isLacking, canDivert bool // at its last try
+	isTooLarge           bool // for a side queue
 }
 
 // The reasons that try can give for a wait, beside transport.ErrWouldWait.
 var (
 	errBehind  = errors.New("an earlier message of its key waits")
+	errFenced  = errors.New("the messages before the fence are not settled")
 	errLacking = errors.New("this node does not take its type")
 	errUnsure  = errors.New("the roster cannot be read")
 )
@@ -65,28 +72,42 @@ func unsure(err error) error {
 
 func (w *waitingList) blocks(l lane) bool {
 	_, blocked := w.blocked[l]
-	_, full := w.full[l.actor]
+	_, full := w.full[l.Actor]
 	return blocked || full
 }
 
 // offer tries a waiter, and reports whether it joined the list.
 func (w *waitingList) offer(ctx context.Context, one waiter) (waits bool, err error) {
-	err = one.try(ctx, w.blocks(one.lane))
+	isBehind, isDiverted, doubt := w.blocks(one.lane), false, error(nil)
+	if !isBehind {
+		isDiverted, doubt = one.hold.isDiverted(ctx, one.lane)
+	}
+	if err = one.try(ctx, isBehind || isDiverted || doubt != nil); errors.Is(err, errBehind) && doubt != nil {
+		err = doubt
+	}
 	switch one.isLacking = errors.Is(err, errLacking); {
 	case one.isLacking:
 		w.lacking[one.claim]++
 		if sum := w.movable[one.claim]; one.canMove() {
-			w.movable[one.claim] = load{sum.count + 1, sum.bytes + len(one.hold.Body)}
+			sum.add(one.hold)
+			w.movable[one.claim] = sum
 		}
 	case errors.Is(err, transport.ErrWouldWait):
-		w.full[one.lane.actor] = struct{}{}
+		w.full[one.lane.Actor] = struct{}{}
 	case errors.Is(err, errUnsure):
 		w.trouble = err
+	case errors.Is(err, errFenced):
+		w.hasFence = true
 	case !errors.Is(err, errBehind):
 		return false, err
 	}
-	if one.lane.key != "" {
-		w.blocked[one.lane] = struct{}{}
+	isLong := one.isLacking || isDiverted || w.blocked[one.lane]
+	if one.lane.Key != "" {
+		w.blocked[one.lane] = isLong
+	}
+	f := one.hold.session.feed
+	if one.canDivert = isLong && f.canDivert() && (one.lane.Key != "" || f.queue.Sole); one.canDivert {
+		w.divertible.add(one.hold)
 	}
 	w.waiters = append(w.waiters, one)
 	return true, nil
@@ -120,6 +141,7 @@ func (s *session) review() {
 		if err != nil && s.intake.Err() == nil {
 			s.fail(err)
 		}
+		wait.Poke(s.toMove) // for what becomes due with time
 	}
 }
 
@@ -156,11 +178,11 @@ func (s *session) releaseWaiting() {
 func (s *session) reportWaiting() {
 	f, w := s.feed, &s.waiting
 	b := f.broker
-	s.wantsRoom.Store(len(w.full) > 0)
+	s.wantsRoom.Store(len(w.full) > 0 || w.hasFence)
 	if len(w.waiters) > 0 {
 		b.roster.Hurry()
 	}
-	if len(w.lacking) == 0 && w.trouble == nil {
+	if len(w.lacking) == 0 && w.divertible.count == 0 && w.trouble == nil {
 		f.waits.Store(nil)
 		return
 	}
@@ -170,11 +192,11 @@ func (s *session) reportWaiting() {
 		s.pause()
 		return
 	}
-	if f.hasSides() && w.needsMoving() {
+	if w.needsMoving() {
 		wait.Poke(s.toMove)
 	}
 	s.mu.Lock()
-	isFull := s.room.isFull()
+	isFull := s.room.isFull() && !f.isSide()
 	s.mu.Unlock()
 	err := w.explain(f.source, isFull)
 	if s.moveErr != nil { // only as text, since the queue is still being consumed
@@ -187,13 +209,12 @@ func (w *waitingList) explain(q Queue, isFull bool) error {
 	if w.trouble != nil {
 		return fmt.Errorf("%w: %d messages wait in %s: %w", ErrUnavailable, len(w.waiters), q, w.trouble)
 	}
+	if len(w.lacking) == 0 {
+		return fmt.Errorf("%w: %s has %d behind the messages of their keys in its side queue", sentinel.ErrWaiting, q, w.divertible.count)
+	}
 	var counts []string
 	for c, n := range w.lacking {
-		count := fmt.Sprintf("%d of type %q", n, c.Type)
-		if c.Actor != "" {
-			count += fmt.Sprintf(" for %q", c.Actor)
-		}
-		counts = append(counts, count)
+		counts = append(counts, fmt.Sprintf("%d of %s", n, describe(c)))
 	}
 	slices.Sort(counts)
 	rest := "their keys"
@@ -202,6 +223,13 @@ func (w *waitingList) explain(q Queue, isFull bool) error {
 	}
 	return fmt.Errorf("%w: %s has %s, which this node does not take and which hold up %s; start a build that takes them, or call RetireType",
 		sentinel.ErrWaiting, q, strings.Join(counts, " and "), rest)
+}
+
+func describe(c roster.Claim) string {
+	if c.Actor != "" {
+		return fmt.Sprintf("type %q for %q", c.Type, c.Actor)
+	}
+	return fmt.Sprintf("type %q", c.Type)
 }
 
 // stayAside leaves the queue to the nodes that take these claims, for as long as one of them runs.

@@ -28,6 +28,8 @@ func deployCases() []testCase {
 		{"DeployRenamesAType", func(w *world) { renamesAType(w, false) }},
 		{"DeployRenamesATypeAndKeepsItsTopic", func(w *world) { renamesAType(w, true) }},
 		{"DeployRenamesATypeWithAnotherProgramsBacklog", renamesATypeWithAnotherProgramsBacklog},
+		{"DeployRetiresATopicsLastType", func(w *world) { retiresATopicsLastType(&deploy{world: w}) }},
+		{"DeployRetiresATopicsLastTypeWithAKey", func(w *world) { retiresATopicsLastType(&deploy{world: w, keyed: true}) }},
 		{"DeployAddsAField", addsAField},
 		{"DeployAddsASubscription", addsASubscription},
 		{"DeployRegistersLate", registersLate},
@@ -132,15 +134,21 @@ func emit[T interface {
 	}
 }](d *deploy, from *node, key string) step {
 	d.Helper()
+	s := d.next(key)
+	check.OK(d.T, actors.Publish(d.Context(), from.System, T(s)))
+	return s
+}
+
+// next returns the step of the next event of a key.
+func (d *deploy) next(key string) step {
 	d.mu.Lock()
+	defer d.mu.Unlock()
 	d.serial++
 	s := step{key, d.serial}
 	if d.sent == nil {
 		d.sent = map[string][]step{}
 	}
 	d.sent[key] = append(d.sent[key], s)
-	d.mu.Unlock()
-	check.OK(d.T, actors.Publish(d.Context(), from.System, T(s)))
 	return s
 }
 
@@ -330,6 +338,20 @@ func renamesATypeWithAnotherProgramsBacklog(w *world) {
 		return nil
 	}, actors.Prefetch(1)))
 	w.await("the backlog", func() bool { return len(distinct(got.All())) == count })
+}
+
+// retiresATopicsLastType has the call delete a queue, in which one message has no other copy.
+func retiresATopicsLastType(d *deploy) {
+	shop := d.build("shop", know[placed], know[paid])
+	if _, isBroker := shop.Carrier.(*broker.Broker); !isBroker {
+		d.Skip("only a broker has a queue for each topic")
+	}
+	check.OK(d.T, d.newBuild("new").stop(patience))
+	emit[paid](d, shop, "k0")
+	check.OK(d.T, actors.Publish(d.Context(), shop.System, paid{Key: "k1"}, actors.OnlyFor("audit"), actors.ID("only")))
+	check.OK(d.T, d.start("admin").retire("audit", "paid"))
+	l := shop.letters(1)[0]
+	check.Equal(d.T, []any{l.ID, l.Actor, l.Message}, []any{"only", "audit", paid{Key: "k1"}})
 }
 
 func addsAField(w *world) {

@@ -7,6 +7,7 @@
 //   - A member says which of them one running node takes.
 //   - A trial says that a node is running a message which may kill it.
 //   - A return says which messages a consumer gave back, so that they are not taken for killers.
+//   - A diversion says which keys of a queue have messages in its side queue.
 //
 // No entry holds a time, so the nodes' clocks need not agree.
 package roster
@@ -45,10 +46,11 @@ func (c Claim) Matches(other Claim) bool {
 // entry is stored as JSON, with one field set. Add fields, and never change one.
 // An entry of a kind that this build does not know is left alone.
 type entry struct {
-	Record   *record   `json:"record,omitempty"`
-	Member   *member   `json:"member,omitempty"`
-	Trial    string    `json:"trial,omitempty"` // identifies the message
-	Returned *returned `json:"returned,omitempty"`
+	Record    *record    `json:"record,omitempty"`
+	Member    *member    `json:"member,omitempty"`
+	Trial     string     `json:"trial,omitempty"` // identifies the message
+	Returned  *returned  `json:"returned,omitempty"`
+	Diversion *diversion `json:"diversion,omitempty"`
 
 	serial string
 	seen   time.Time // when this node first read it

@@ -128,7 +128,7 @@ func (r *Roster) Retire(ctx context.Context, pick Pick) error {
 	})
 }
 
-// Forget deletes the records of queues that have been deleted.
+// Forget deletes the records and diversions of queues that have been deleted.
 func (r *Roster) Forget(ctx context.Context, match func(Queue) bool) error {
 	return r.inTurn(ctx, func(ctx context.Context) error {
 		if err := r.read(ctx); err != nil {
@@ -136,7 +136,7 @@ func (r *Roster) Forget(ctx context.Context, match func(Queue) bool) error {
 		}
 		var serials []string
 		for serial, e := range r.Latest().entries {
-			if e.Record != nil && match(e.Record.Queue) {
+			if e.Record != nil && match(e.Record.Queue) || e.Diversion != nil && match(e.Diversion.Queue) {
 				serials = append(serials, serial)
 			}
 		}

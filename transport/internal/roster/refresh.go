@@ -81,10 +81,7 @@ func (r *Roster) putMember(ctx context.Context, m *member) error {
 // A read is not atomic, and could miss both an entry that is being deleted and the one
 // that has just replaced it. So an entry stays until its successor is older than any read.
 func (v *View) obsolete(ownDeadline time.Duration) (serials []string) {
-	longestRead := callLimit(ownDeadline)
-	for _, m := range v.others {
-		longestRead = max(longestRead, callLimit(m.Deadline))
-	}
+	longestRead := callLimit(v.longestDeadline(ownDeadline))
 	records, members := map[Queue][]*entry{}, map[string][]*entry{}
 	var trials []string
 	var returns []*entry

@@ -18,6 +18,8 @@ type View struct {
 	silent  map[string]silence // the members that have not answered it
 	// answered is a time before which no node can have found this one silent at its round.
 	answered time.Time
+
+	diversions map[Queue][]*entry // in order of serial
 }
 
 type fact struct {
@@ -34,7 +36,12 @@ type silence struct {
 // newView merges entries. The last view gives the times at which things were first seen.
 func newView(self string, began time.Time, entries map[string]*entry, last *View) *View {
 	v := &View{began: began, entries: entries, facts: map[Queue]map[Claim]fact{}, others: map[string]*member{}, silent: map[string]silence{}}
-	for _, e := range entries {
+	v.diversions = map[Queue][]*entry{}
+	for _, serial := range slices.Sorted(maps.Keys(entries)) {
+		e := entries[serial]
+		if d := e.Diversion; d != nil {
+			v.diversions[d.Queue] = append(v.diversions[d.Queue], e)
+		}
 		if e.Record != nil {
 			v.merge(e, last)
 		}

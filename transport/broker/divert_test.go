@@ -1,0 +1,222 @@
+//go:build unix
+
+package broker_test
+
+import (
+	"context"
+	"encoding/base64"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	natsd "github.com/nats-io/nats-server/v2/server"
+	natsgo "github.com/nats-io/nats.go"
+
+	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/mailbox"
+	"github.com/mailroom/mailroom/supervisor"
+	"github.com/mailroom/mailroom/transport/broker"
+	"github.com/mailroom/mailroom/transport/internal/roster"
+	"github.com/mailroom/mailroom/transport/nats"
+)
+
+// keyCount is how many keys the numbers from 0 share. Each negative number is a key of its own.
+const keyCount = 100
+
+func keyOfSale[S sale](s S) string {
+	return strconv.FormatInt(min(s.amount(), s.amount()%keyCount), 10)
+}
+
+// tillOfKeys is a build whose types have keys. Only a new one has refunds.
+func (s *server) tillOfKeys(isNew bool) till {
+	n := till{newSystem(s.t), s.t, s.open()}
+	check.OK(s.t, actors.Register[order](n.System, "order", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[order])))
+	if isNew {
+		check.OK(s.t, actors.Register[refund](n.System, "refund", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[refund])))
+	}
+	return n
+}
+
+// rollBackKeys is rollBack for those builds.
+func (s *server) rollBackKeys() till {
+	next := s.tillOfKeys(true)
+	listen[sale](next.System, "audit")
+	check.OK(s.t, next.Close())
+	return s.tillOfKeys(true)
+}
+
+func publishEach[S order | refund](n till, from, to int64) {
+	var sales []S
+	for i := from; i < to; i++ {
+		sales = append(sales, S{i})
+	}
+	check.Must(actors.PublishAll(n.t.Context(), n.System, sales))
+}
+
+// ledger is the numbers that the subscription "audit" has got on a node, each once.
+type ledger struct {
+	check.Log[int64]
+	t *testing.T
+}
+
+// newLedger subscribes, and fails the test if a number comes before the last one of its key.
+func newLedger(t *testing.T, n till) *ledger {
+	l, seen := &ledger{t: t}, map[int64]bool{}
+	check.Must(actors.Subscribe(n.System, "audit", func(_ context.Context, e sale) error {
+		i := e.amount()
+		if i >= keyCount && !seen[i-keyCount] {
+			t.Errorf("%d overtook %d", i, i-keyCount)
+		}
+		if !seen[i] {
+			seen[i] = true
+			l.Add(i)
+		}
+		return nil
+	}))
+	return l
+}
+
+func (l *ledger) reaches(count int) {
+	l.t.Helper()
+	check.Await(l.t, fmt.Sprint(count, " messages"), func() bool { return l.Len() >= count })
+}
+
+// diversions returns how many the roster has.
+func (s *server) diversions() int {
+	client := s.client()
+	defer client.Close()
+	return strings.Count(fmt.Sprint(check.Must(client.XRange(s.t.Context(), "mailroom.roster", "-", "+").Result())), diversion)
+}
+
+// leaveDiversions writes some for one key of "audit", as a node would that died before it copied anything.
+func (s *server) leaveDiversions(count int, key string, lasts time.Duration) {
+	hashes := base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint64(nil, roster.Lane{Key: key}.Hash()))
+	entry := fmt.Sprintf(`{"diversion":{"topic":"sales","name":"audit","hashes":%q,"lasts":%d}}`, hashes, lasts)
+	pipe := s.client().Pipeline()
+	for i := range count {
+		pipe.Do(s.t.Context(), "XADD", "mailroom.roster", "*", broker.SerialHeader, fmt.Sprint("0-", key, "-", i), "data", entry)
+	}
+	check.Must(pipe.Exec(s.t.Context()))
+}
+
+func TestABacklogWithKeysDoesNotStopTheOtherKeys(t *testing.T) {
+	t.Parallel()
+	const count = 10_100 // more than a consumer holds
+	s := startServer(t)
+	shop := s.rollBackKeys()
+	shop.publishRefunds(count)
+	publishEach[order](shop, count, count+keyCount)
+	publishEach[order](shop, -1, 0)
+	old := newLedger(t, s.tillOfKeys(false))
+	old.reaches(1)
+
+	newLedger(t, s.tillOfKeys(true)).reaches(count + keyCount)
+	check.Equal(t, old.All(), []int64{-1})
+	check.Await(t, "the roster to forget the keys", func() bool { return s.diversions() == 0 })
+}
+
+// divertRefunds returns once an old build has moved some, and stopped.
+func (s *server) divertRefunds() (shop till) {
+	shop, old := s.rollBackKeys(), s.tillOfKeys(false)
+	listen[sale](old.System, "audit")
+	shop.publishRefunds(1000)
+	check.Await(s.t, "the move", func() bool { return old.says("1000 of type") && !old.says(`topic "sales"`) })
+	check.OK(s.t, old.Close())
+	return shop
+}
+
+func TestAStuckKeyHoldsUpNoneThatWasMovedWithIt(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop := s.divertRefunds()
+	var got check.Log[int64]
+	check.Must(actors.Subscribe(s.tillOfKeys(true).System, "audit", func(_ context.Context, e sale) error {
+		if e.amount() == 0 {
+			return supervisor.RetryAfter(errors.New("stuck"), time.Hour)
+		}
+		got.Add(e.amount())
+		return nil
+	}, actors.WithMailbox(mailbox.OrderedBy(keyOfSale[sale]), mailbox.Concurrent(4))))
+	publishEach[order](shop, 1000, 1002)
+	check.Await(t, "the other key's order", func() bool { return slices.Contains(got.All(), 1001) })
+	check.True(t, !slices.Contains(got.All(), 1000), "an order overtook the stuck refund")
+}
+
+func TestAKeyIsNotMovedAheadOfItsRunningMessage(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop, old := s.rollBackKeys(), s.tillOfKeys(false)
+	check.Must(actors.Subscribe(old.System, "audit", func(context.Context, sale) error { return supervisor.RetryAfter(errors.New("busy"), time.Hour) }))
+	publishEach[order](shop, 0, 1)
+	publishEach[refund](shop, 1, 1100)
+	check.Await(t, "a move", func() bool { return old.says("mailroom.waiting.") })
+	newLedger(t, s.tillOfKeys(true)).reaches(1100)
+}
+
+func TestADiversionWithNoFenceIsEnded(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	s.divertRefunds()
+	s.leaveDiversions(1, "-1", time.Millisecond)
+	newLedger(t, s.tillOfKeys(true)).reaches(1000)
+	check.Await(t, "the roster to forget the keys", func() bool { return s.diversions() == 0 })
+}
+
+func TestSendersAreRefusedBeforeTheRosterIsFullOfKeys(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop := s.rollBackKeys()
+	old := s.tillOfKeys(false)
+	listen[sale](old.System, "audit")
+	s.leaveDiversions(500, "7", time.Hour)
+	var err error
+	check.Await(t, "a refusal", func() bool { err = actors.Publish(t.Context(), shop.System, refund{1}); return err != nil })
+	check.Is(t, err, actors.ErrMailboxFull)
+	check.Says(t, err, `"audit"`, `"refund"`, "RetireType")
+	check.Is(t, actors.Publish(t.Context(), shop.System, order{7}), actors.ErrMailboxFull)
+	check.OK(t, actors.Publish(t.Context(), shop.System, order{8}))
+
+	check.OK(t, shop.bus.RetireType(t.Context(), "audit", "refund"))
+	check.OK(t, actors.Publish(t.Context(), shop.System, order{7}))
+	check.OK(t, old.Close())
+	check.OK(t, shop.bus.DeleteSubscription(t.Context(), "audit"))
+	check.Equal(t, s.diversions(), 0)
+}
+
+// This has NATS, whose limit is small enough to reach.
+func TestMessagesTooLargeToMoveDoNotStopTheQueue(t *testing.T) {
+	t.Parallel()
+	const count = 66 // more than 64 MiB
+	d := check.Must(natsd.NewServer(&natsd.Options{Host: "127.0.0.1", Port: natsd.RANDOM_PORT, JetStream: true, StoreDir: t.TempDir(), NoSigs: true, NoLog: true}))
+	d.Start()
+	t.Cleanup(func() { d.Shutdown(); d.WaitForShutdown() })
+	check.True(t, d.ReadyForConnections(time.Minute), "the server did not start")
+	build := func() till {
+		n := till{newSystem(t), t, check.Must(nats.Open(t.Context(), nats.Config{URL: d.ClientURL()}, broker.AckDeadline(3*time.Second)))}
+		check.OK(t, actors.Register[order](n.System, "order", actors.Via(n.bus), actors.Topic("sales")))
+		return n
+	}
+	next := build().withRefunds()
+	listen[sale](next.System, "audit")
+	check.OK(t, next.Close())
+
+	old, conn := build(), check.Must(natsgo.Connect(d.ClientURL()))
+	defer conn.Close()
+	ids := listen[sale](old.System, "audit")
+	body := []byte(`{"N":1,"Scan":"` + strings.Repeat("x", 1<<20-200) + `"}`)
+	for range count {
+		check.Must(conn.RequestMsg(&natsgo.Msg{Subject: "sales", Header: natsgo.Header{"MessageType": {"refund"}}, Data: body}, time.Minute))
+	}
+	check.Await(t, "a full consumer, or room", func() bool { return old.says("whole queue") || old.letters() > 0 })
+	old.publish("order", order{})
+	gets(t, ids, "order")
+	letters := check.Must(old.DeadLetters().List(t.Context(), actors.Filter{Limit: 1}))
+	check.Says(t, letters[0].Err, "too large", "replay")
+	check.Equal(t, len(letters[0].Payload.Body), len(body))
+}

@@ -1,0 +1,99 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/transport"
+	"github.com/mailroom/mailroom/transport/internal/wait"
+)
+
+// salvage is the emptying of a queue that RetireType is about to delete. It treats the messages
+// as a node would: one with no other copy becomes a dead letter, and the rest are dropped.
+type salvage struct {
+	began   time.Time
+	lastOld atomic.Int64 // how long after that the last message came that was sent before it
+	dropped atomic.Int64
+	failure atomic.Pointer[error] // of a dead letter
+}
+
+var errNoSuchQueue = errors.New("there is no such queue")
+
+// salvageTopic empties a subscription's queue on a topic, and its side queues.
+func (b *Broker) salvageTopic(ctx context.Context, main Queue, sides map[Queue]string) error {
+	main.Ordered = b.profile.Features.Order // the roster does not say which it is
+	err := b.salvageQueue(ctx, main, main)
+	if errors.Is(err, errNoSuchQueue) && main.Ordered {
+		main.Ordered = false
+		err = b.salvageQueue(ctx, main, main)
+	}
+	for side := range sides {
+		if err == nil || errors.Is(err, errNoSuchQueue) {
+			err = b.salvageQueue(ctx, main, side)
+		}
+	}
+	if errors.Is(err, errNoSuchQueue) {
+		return nil
+	}
+	return err
+}
+
+func (b *Broker) salvageQueue(ctx context.Context, main, source Queue) error {
+	s := &salvage{began: time.Now()}
+	var f *feed
+	err := b.explain("finding", source, b.probe(ctx, source))
+	if err == nil {
+		f, err = b.startFeed(ctx, main, source, fetching{prefetch: spare}, s.deliver)
+	}
+	if errors.Is(err, ErrNotFound) || errors.Is(err, sentinel.ErrInvalid) && source.Ordered {
+		return errNoSuchQueue
+	} else if err != nil {
+		return err
+	}
+	err = s.await(ctx, f)
+	f.stop()
+	finish(ctx, []*feed{f})
+	if failure := s.failure.Load(); failure != nil {
+		err = *failure
+	}
+	if count := s.dropped.Load(); count > 0 {
+		f.log(slog.LevelWarn, "dropped the messages of a retired type", "count", count)
+	}
+	return b.explain("emptying", source, err)
+}
+
+// await returns nil once no old message has come for more than a deadline, in which a dead
+// consumer's come too. No driver can say that a queue is empty, and its topic may still be in use.
+func (s *salvage) await(ctx context.Context, f *feed) error {
+	quiet, opened := f.broker.deadline+keepInterval(f.broker.deadline), time.Since(s.began)
+	for time.Since(s.began)-max(opened, time.Duration(s.lastOld.Load())) < quiet {
+		if err := wait.For(ctx, lookInterval); err != nil {
+			return err
+		} else if err := f.trouble.Load(); err != nil {
+			return *err
+		}
+	}
+	return nil
+}
+
+func (s *salvage) deliver(ctx context.Context, h *hold) (err error) {
+	f := h.session.feed
+	e, _ := f.broker.read(&h.Delivery)
+	switch e.only {
+	case "":
+		s.dropped.Add(1)
+	case f.queue.Name:
+		cause := &transport.RemoteError{Node: f.broker.nodeName(), Text: "type " + e.Type + " has been retired", Code: transport.CodeNoHandler}
+		if err = h.bury(ctx, &e, f.queue.Name, cause); err != nil {
+			s.failure.Store(&err)
+		}
+	}
+	if h.waited() > time.Since(s.began) || h.Age <= 0 && e.kind != "" {
+		s.lastOld.Store(int64(time.Since(s.began)))
+	}
+	return err
+}

@@ -1,0 +1,167 @@
+package roster
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"sort"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+
+	"github.com/mailroom/mailroom/transport/internal/wait"
+)
+
+const (
+	// MaxDiversionKeys keeps a diversion within every broker's size for a letter.
+	MaxDiversionKeys = 5000
+	// maxDiverted limits the keys of one queue's diversions together, since every node reads them.
+	maxDiverted = 1_000_000
+	// leastDiverted is what a smaller diversion counts as, which limits their number.
+	leastDiverted = 1000
+
+	hashSize = 8
+)
+
+// Lane is the messages of one key for one actor. The Actor is as in a Claim.
+type Lane struct{ Actor, Key string }
+
+// Hash is how the roster knows the lane. Two that share one wait for each other.
+func (l Lane) Hash() uint64 { return xxhash.Sum64String(l.Actor + "\x00" + l.Key) }
+
+// diversion says that some lanes of a queue may have messages in its side queue.
+type diversion struct {
+	Queue
+	Hashes []byte `json:"hashes"` // big-endian, in order
+	// Lasts is how long its writer may go on acknowledging messages on the strength of it.
+	Lasts time.Duration `json:"lasts"`
+}
+
+func (d *diversion) has(hash uint64) bool {
+	at := func(i int) uint64 { return binary.BigEndian.Uint64(d.Hashes[i*hashSize:]) }
+	count := len(d.Hashes) / hashSize
+	i := sort.Search(count, func(i int) bool { return at(i) >= hash })
+	return i < count && at(i) == hash
+}
+
+// Diversion is a writer's leave to move the messages of some lanes.
+type Diversion struct {
+	Serial string
+	// StartBy is when to begin the last copy. One that is confirmed after ConfirmBy does not count.
+	StartBy, ConfirmBy time.Time
+}
+
+// MayDivert reports whether every node has read of a side queue, and so looks for diversions to it.
+func (r *Roster) MayDivert(side Queue) bool {
+	v := r.Latest()
+	for _, f := range v.facts[side] {
+		if time.Since(f.since) > v.longestDeadline(r.Deadline) {
+			return true
+		}
+	}
+	return false
+}
+
+// Divert records that lanes of q are about to have messages in its side queue. It returns
+// once no node can judge a message of q by a reading that lacks this.
+func (r *Roster) Divert(ctx context.Context, q Queue, lanes []Lane) (d Diversion, err error) {
+	v := r.Latest()
+	if v.diverted(q)+max(len(lanes), leastDiverted) > maxDiverted {
+		return d, fmt.Errorf("the roster has no room for more of the queue's keys, after %d moves", len(v.diversions[q]))
+	}
+	hashes := make([]uint64, len(lanes))
+	for i, l := range lanes {
+		hashes[i] = l.Hash()
+	}
+	slices.Sort(hashes)
+	call, began := callLimit(v.longestDeadline(r.Deadline)), time.Now()
+	next := &diversion{Queue: q, Lasts: 3 * call}
+	for _, hash := range hashes {
+		next.Hashes = binary.BigEndian.AppendUint64(next.Hashes, hash)
+	}
+	d.StartBy, d.ConfirmBy = began.Add(2*call), began.Add(next.Lasts)
+	err = r.inTurn(ctx, func(ctx context.Context) (err error) {
+		if d.Serial, err = r.put(ctx, entry{Diversion: next}); err != nil {
+			return err
+		}
+		return r.read(ctx)
+	})
+	if err != nil {
+		return d, err
+	}
+	var lease time.Duration
+	for _, m := range r.Latest().others {
+		if m.partIn(q) != nil {
+			lease = max(lease, m.Lease)
+		}
+	}
+	return d, wait.For(ctx, lease)
+}
+
+// EndDiversion says that the side queue has none of its messages any more.
+func (r *Roster) EndDiversion(ctx context.Context, serial string) error {
+	defer r.Changed()
+	return r.inTurn(ctx, func(ctx context.Context) error { return r.delete(ctx, []string{serial}) })
+}
+
+// IsDiverted reports whether a message that came from q at that time may have earlier ones of
+// its lane in the side queue. Until there is one, it needs no more readings than a node makes anyway.
+func (r *Roster) IsDiverted(ctx context.Context, q, side Queue, l Lane, received time.Time) (bool, error) {
+	if v := r.Latest(); len(v.facts[side]) == 0 && received.Sub(v.began) < r.Deadline {
+		return false, nil
+	}
+	v, err := r.For(ctx, q, received)
+	return v.diverts(q, l), err
+}
+
+func (v *View) diverts(q Queue, l Lane) bool {
+	hash := l.Hash()
+	return slices.ContainsFunc(v.diversions[q], func(e *entry) bool { return e.Diversion.has(hash) })
+}
+
+// diverted returns how much of maxDiverted q has used.
+func (v *View) diverted(q Queue) (sum int) {
+	for _, e := range v.diversions[q] {
+		sum += max(len(e.Diversion.Hashes)/hashSize, leastDiverted)
+	}
+	return sum
+}
+
+// OldestDiversion returns the serial of q's oldest, once its writer can no longer use it, or else "".
+func (v *View) OldestDiversion(q Queue) string {
+	if all := v.diversions[q]; len(all) > 0 && time.Since(all[0].seen) > all[0].Diversion.Lasts {
+		return all[0].serial
+	}
+	return ""
+}
+
+// Untaken returns what some build takes from q, and no running node does.
+func (v *View) Untaken(q Queue) []Claim {
+	return slices.DeleteFunc(v.Taken(q), func(c Claim) bool { return v.IsServed(q, c) || v.self != nil && v.self.takes(q, c) })
+}
+
+// Crowded looks for a queue that an older build consumes, that has used half of its room for diversions,
+// and in which a message for to would wait too. It returns that, and what no running node takes from it.
+func (v *View) Crowded(to Queue, typ, key string) (q Queue, lacked Claim, found bool) {
+	for q := range v.diversions {
+		if q.Topic != to.Topic || to.Name != "" && q.Name != to.Name || v.diverted(q) < maxDiverted/2 {
+			continue
+		}
+		untaken := v.Untaken(q)
+		wouldWait := func(c Claim) bool {
+			return c.Type == typ && (slices.Contains(untaken, c) || v.diverts(q, Lane{c.Actor, key}))
+		}
+		if len(untaken) > 0 && len(untaken) < len(v.Taken(q)) && slices.ContainsFunc(v.Taken(q), wouldWait) {
+			return q, untaken[0], true
+		}
+	}
+	return q, lacked, false
+}
+
+func (v *View) longestDeadline(own time.Duration) time.Duration {
+	for _, m := range v.others {
+		own = max(own, m.Deadline)
+	}
+	return own
+}
