@@ -58,8 +58,8 @@ func withVerdict[T any](h func(context.Context, []T) error) func(context.Context
 
 // BatchOf describes each message of the batch whose handler was given ctx.
 func BatchOf(ctx context.Context) (batch []Message) {
-	if c := message.From(ctx); c != nil && c.Details != nil {
-		for _, member := range c.Details.Batch {
+	if c := message.From(ctx); c != nil {
+		for _, member := range c.Batch() {
 			batch = append(batch, describe(router.Passage{Meta: member.Meta, Attempt: member.Attempt}))
 		}
 	}

@@ -11,7 +11,6 @@ import (
 	"github.com/mailroom/mailroom/internal/process"
 	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/internal/sentinel"
-	"github.com/mailroom/mailroom/mailbox"
 )
 
 // These are for a handler, a create function or a hook, which passes them the context that it was given.
@@ -55,7 +54,7 @@ func Reply[R any](ctx context.Context, value R) error {
 	if c == nil || c.Attempt == 0 {
 		return sentinel.Invalidf("Reply needs the context that Receive was given")
 	}
-	return mailbox.SetReply(c, value, false)
+	return message.SetReply(c, value, false)
 }
 
 // Instance is an actor as its own code sees it. It is the [Parent] of its children.

@@ -11,7 +11,6 @@ import (
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/internal/sentinel"
-	"github.com/mailroom/mailroom/mailbox"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -31,7 +30,7 @@ func Respond[Q, R any](s *System, name string, h func(context.Context, Q) (R, er
 	answer := func(ctx context.Context, req Q) error {
 		value, err := h(ctx, req)
 		if err == nil {
-			_ = mailbox.SetReply(message.From(ctx), value, true) // it fails only if the request was given up
+			_ = message.SetReply(message.From(ctx), value, true) // it fails only if the request was given up
 		}
 		return err
 	}

@@ -178,7 +178,7 @@ func (m *Mailbox[T]) overflow(msg T, a *Arrival, lack room.Shortage) (room.Short
 		return room.None, m.errLacks(lack, a.keys.order)
 	case rule == DropNewest || !m.dropOldest():
 		m.ledger.countPassing(dropped)
-		a.Ticket.end(m.errLacks(lack, a.keys.order))
+		a.Ticket.end(&m.mu, m.errLacks(lack, a.keys.order))
 	default:
 		m.accept(msg, a, m.more.lanes[a.keys.order]) // the oldest may have been the last of its lane
 	}
@@ -224,7 +224,9 @@ func (m *Mailbox[T]) fits() bool {
 func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 	c := m.config
 	m.ledger.Accepted++
-	m.hasChanged = true
+	if m.state.IsWatched {
+		m.hasChanged = true
+	}
 	level := c.Levels
 	if a.Priority > 0 {
 		level = min(a.Priority, level)
@@ -236,7 +238,7 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 	}
 	if s.ticket == nil && (m.hasKeys && a.keys.dedup.IsSet() || c.Overflow == DropOldest) {
 		s.ticket = fromPool[Ticket](&m.pools.tickets)
-		s.ticket.isPrivate = c.Overflow != DropOldest
+		s.ticket.isPrivate = true
 	}
 	if s.ticket != nil {
 		m.track(&s)
@@ -280,7 +282,7 @@ func (m *Mailbox[T]) listByAge(t *Ticket) {
 	if len(x.byAge) > 2*m.size+slack {
 		x.byAge = slices.DeleteFunc(x.byAge, isKept)
 	}
-	x.byAge = append(x.byAge, t)
+	x.byAge, t.isPrivate = append(x.byAge, t), false
 }
 
 func isKept(t *Ticket) bool { return t.mustBeKept() || t.hasStarted || t.phase >= running }

@@ -4,62 +4,56 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/sentinel"
 )
 
-// Call is a message whose sender waits for the outcome, in one allocation.
+// Call is a message whose sender waits for the outcome.
 type Call struct {
 	Ticket Ticket
 	waiter Waiter
-	first  message.Detailed
 }
 
-// Request is a Call with a place for its reply.
-type Request[R any] struct {
-	Call
-	slot reply[R]
-}
-
-// NewRequest returns one that has yet to Begin.
-func NewRequest[R any]() *Request[R] {
-	r := new(Request[R])
-	r.Ticket.IsRequest, r.Ticket.reply = true, &r.slot
-	return r
-}
-
-// Begin prepares a call, before its Ticket is posted. If ctx has no deadline, it waits for
+// NewCall returns one whose Ticket is to be posted. If ctx has no deadline, it waits for
 // limit from its acceptance. A witness waits only for the end, and a failure is a dead letter as usual.
-func (c *Call) Begin(ctx context.Context, env *Env, from *message.Context, limit time.Duration, isWitness bool) {
+func (e *Env) NewCall(ctx context.Context, from *message.Context, limit time.Duration, isWitness bool) *Call {
+	c := fromPool[Call](&e.calls)
 	w := &c.waiter
-	w.init(env, from)
+	w.init(e, from)
 	w.gone, w.isWitness = ctx.Done(), isWitness
 	if deadline, ok := ctx.Deadline(); ok {
-		w.deadline = max(env.Clock.From(deadline), 1)
+		w.deadline = max(e.Clock.From(deadline), 1)
 	} else {
 		w.limit = limit
 	}
-	c.Ticket.values, c.Ticket.own, c.Ticket.First = ctx, w, &c.first
+	c.Ticket.values, c.Ticket.own, c.Ticket.isPrivate = ctx, w, true
+	return c
 }
 
 // ErrExpired is the outcome of a request that was found to have no time left.
 var ErrExpired = errors.New("the request expired")
 
-// Outcome waits for a call that has been accepted.
-func (c *Call) Outcome(ctx context.Context) error {
+// Outcome waits for a call that has been accepted, and returns its reply if it has one. The Call must not be used again.
+func (c *Call) Outcome(ctx context.Context) (message.Reply, error) {
 	w := &c.waiter
-	err := w.Result(ctx)
-	if err != ErrExpired { //nolint:errorlint // our own mark
-		return err
+	switch err := w.Result(ctx); {
+	case err == ErrExpired: //nolint:errorlint // our own mark
+		why := ctx.Err()
+		if why == nil {
+			why = context.DeadlineExceeded
+		}
+		return nil, errGaveUp(w.on.name(), why, w.ticket.hasStarted)
+	case err != nil || w.ticket == nil:
+		return nil, err
 	}
-	why := ctx.Err()
-	if why == nil {
-		why = context.DeadlineExceeded
+	reply, env := w.ticket.reply, w.env // the original's, if this was a duplicate
+	if c.Ticket.isSpent && !w.wasWatched {
+		*c = Call{}
+		env.calls.Put(c)
 	}
-	return errGaveUp(w.on.name(), why, w.ticket.hasStarted)
+	return reply, nil
 }
 
 func errGaveUp(actor string, why error, mayRun bool) error {
@@ -69,33 +63,11 @@ func errGaveUp(actor string, why error, mayRun bool) error {
 	return fmt.Errorf("mailroom: gave up waiting for %q before it started the request: %w", actor, why)
 }
 
-// Reply returns the reply of a request whose Outcome was nil.
-func (r *Request[R]) Reply(actor string) (value R, err error) {
-	t := r.waiter.ticket // the original's, if this was a duplicate
-	if !t.hasReplied {
-		return value, ErrNoReply(actor)
-	}
-	if slot, ok := t.reply.(*reply[R]); ok {
-		return slot.value, nil
-	}
-	boxed := t.reply.boxed()
-	value, ok := boxed.(R)
-	if !ok && (boxed != nil || reflect.TypeFor[R]().Kind() != reflect.Interface) {
-		return value, fmt.Errorf("%w: %q replied with %T, not %v", sentinel.ErrNoReply, actor, boxed, reflect.TypeFor[R]())
-	}
-	return value, nil
-}
-
-// ErrNoReply returns the error of a request that an actor has handled without replying.
-func ErrNoReply(actor string) error {
-	return fmt.Errorf("%w: %q was done with the message without calling Reply", sentinel.ErrNoReply, actor)
-}
-
 // withdraw ends a wait that its owner has given up, unless it has ended meanwhile.
 func (m *Mailbox[T]) withdraw(w *Waiter, why error) error {
 	m.mu.Lock()
 	defer m.unlockAndAct()
-	if w.isOver.Load() {
+	if w.isOver() {
 		return w.err
 	} else if w.sender != nil {
 		m.more.senders.Remove(&w.sender.place)

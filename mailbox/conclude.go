@@ -42,7 +42,7 @@ func (m *Mailbox[T]) finish(t *Ticket, l *lane[T], wasActive bool, o outcome) {
 		if o.fate == handled && t.dedupKey.IsSet() && m.config.Remember > 0 {
 			m.more.claims.Remember(t.dedupKey, m.env.Clock.Now())
 		}
-		t.end(o.senderError())
+		t.end(&m.mu, o.senderError())
 	}
 	if l != nil && !m.state.IsClosed {
 		m.leaveLane(l, wasActive)
@@ -147,8 +147,8 @@ func (m *Mailbox[T]) tellSinks(t *Ticket, o outcome) {
 		return
 	}
 	result := message.Outcome{Err: o.senderError(), DeadLettered: o.fate == dead}
-	if t.hasReplied && o.fate == handled {
-		result.Replied, result.Reply = true, t.reply.boxed()
+	if t.reply != nil && o.fate == handled {
+		result.Replied, result.Reply = true, t.reply.Boxed()
 	}
 	if t.Sink != nil && !t.isRevoked {
 		m.unlocked(func() { m.tell(t.Sink, o.fate, result) })

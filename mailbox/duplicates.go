@@ -17,7 +17,7 @@ func (m *Mailbox[T]) isDuplicate(a *Arrival) (original *Ticket, is bool) {
 func (m *Mailbox[T]) dropDuplicate(original, duplicate *Ticket) error {
 	m.ledger.countPassing(dropped)
 	if original == nil {
-		duplicate.end(nil)
+		duplicate.end(&m.mu, nil)
 		if duplicate != nil && duplicate.Sink != nil {
 			return ErrRemembered
 		}
@@ -33,7 +33,7 @@ func (m *Mailbox[T]) dropDuplicate(original, duplicate *Ticket) error {
 			original.otherSinks = append(original.otherSinks, duplicate.Sink)
 		}
 		duplicate.own = nil
-		duplicate.end(nil)
+		duplicate.end(&m.mu, nil)
 	}
 	return nil
 }

@@ -35,7 +35,7 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 	gateOf := func(w *Waiter) *deadlock.Gate {
 		var l *lane[T]
 		switch s := w.sender; {
-		case w.isOver.Load():
+		case w.isOver():
 			return nil
 		case s == nil && w.ticket.phase == running && !isBlocked:
 			return byTicket[w.ticket]

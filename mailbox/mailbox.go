@@ -26,7 +26,9 @@ type Env struct {
 	Detector deadlock.Detector
 
 	queues   sync.Pool // of *startQueue
+	calls    sync.Pool // of *Call
 	sleepers sync.Pool // per system, since a channel cannot cross synctest bubbles
+	over     sleeper   // marks a wait that has ended
 }
 
 // Log must be called with no lock held, since a slog.Handler is user code.
@@ -84,29 +86,31 @@ type Parts[T any] struct {
 // Code that changes it ends with unlockAndAct, which does what the change calls for.
 // No user code runs with its lock held.
 type Mailbox[T any] struct {
-	mu        sync.Mutex
+	// Every message changes these, so they are together, in as few cache lines as can be:
+	mu        lock
 	returning atomic.Int32 // workers that have finished a message, and wait for the lock
 	starting  int32        // workers that have yet to run
 	active    int32        // workers that count against the concurrency
-	size      int          // messages that count against the capacity
+	running   int32
+	size      int // messages that count against the capacity
 	seq       uint64
 	ready     order[T]
 	ledger    Ledger // but for Pending
-	state     State
 
+	workers    *worker[T]
+	spanning   *worker[T]
+	lineHolds  int32 // retries and parks that hold up a serial mailbox
+	soloRuns   bool  // a message that must run alone is running
+	hasChanged bool  // since the Owner, which is watching, was last told
+	hasWaits   bool  // a sender or a message may be waiting for room or for a time
+
+	// These seldom change, or never:
+	state        State
 	maxWorkers   int32
-	running      int32
-	lineHolds    int32 // retries and parks that hold up a serial mailbox
-	soloRuns     bool  // a message that must run alone is running
-	hasChanged   bool  // since the Owner was last told
-	allowsSpan   bool  // see [worker.span]
-	hasKeys      bool  // to order, dedup or filter by
-	needsTickets bool  // for all messages that have a Sink, since it may drop, join or batch them
-	hasWaits     bool  // a sender or a message may be waiting for room or for a time
-
-	workers  *worker[T]
-	spanning *worker[T]
-	more     *extras[T] // made on first use
+	allowsSpan   bool       // see [span]
+	hasKeys      bool       // to order, dedup or filter by
+	needsTickets bool       // for all messages that have a Sink, since it may drop, join or batch them
+	more         *extras[T] // made on first use
 
 	env        *Env
 	pools      *Pools
@@ -184,7 +188,9 @@ func (m *Mailbox[T]) extras() *extras[T] {
 // timer if the new state calls for that, and tells the Owner if that is watching.
 func (m *Mailbox[T]) unlockAndAct() {
 	tell := m.hasChanged && m.state.IsWatched
-	m.hasChanged = false
+	if m.hasChanged {
+		m.hasChanged = false
+	}
 	var w *worker[T]
 	if m.hasWaits || m.needsWorker() && m.ready.len() > 0 {
 		w = m.act()

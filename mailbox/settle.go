@@ -19,6 +19,7 @@ import (
 type attempt struct {
 	context  *message.Context
 	err      error
+	reply    message.Reply
 	panicked bool
 	retryAt  clock.Time // which the members of a batch share, so that they come back together and in order
 
@@ -43,7 +44,7 @@ func (w *worker[T]) settle(err error, panicked bool) {
 	}
 	c.Returned()
 
-	all, run := w.taken, attempt{context: c, err: err, panicked: panicked}
+	all, run := w.taken, attempt{context: c, err: err, panicked: panicked, reply: c.TakeReply()}
 	results := resultsOf(err, c)
 	for i := 0; len(w.taken) > 0; i++ {
 		if results != nil {
@@ -59,10 +60,10 @@ func (w *worker[T]) settle(err error, panicked bool) {
 // resultsOf returns the result of each message of a batch, or nil if err stands for all.
 func resultsOf(err error, c *message.Context) []error {
 	verdict, ok := err.(*scope.Verdict) //nolint:errorlint // wrapped, it is a stage's own failure
-	if !ok || c.Details == nil || c.Details.Batch == nil {
+	if !ok || c.Batch() == nil {
 		return nil
 	}
-	if n := len(c.Details.Batch); len(verdict.Results) != n {
+	if n := len(c.Batch()); len(verdict.Results) != n {
 		return slices.Repeat([]error{sentinel.Invalidf("the handler gave %d Results for a batch of %d", len(verdict.Results), n)}, n)
 	}
 	return verdict.Results
@@ -89,7 +90,7 @@ func (w *worker[T]) settleFirst(run *attempt) {
 	}
 	w.taken = w.taken[1:]
 	if t != nil {
-		t.context = nil
+		t.context, t.reply = nil, run.reply
 	}
 	switch {
 	case hasMoved && !run.isMoot:
@@ -107,12 +108,15 @@ func (w *worker[T]) settleFirst(run *attempt) {
 		} else {
 			m.retry(s, run.nextAttempt(m.env.Clock, d))
 		}
-	default:
-		m.record(s, m.outcomeOf(s, d))
-		if t.isPrivate && !t.hasRun {
+	case t.isPrivate && !t.hasRun && !t.hasSinks():
+		isOurs := t.values == nil // or its sender uses it again
+		t.isSpent = true
+		if m.conclude(t, s.lane, outcome{fate: handled}); isOurs {
 			*t = Ticket{}
 			m.pools.tickets.Put(t)
 		}
+	default:
+		m.record(s, m.outcomeOf(s, d))
 	}
 }
 

@@ -2,14 +2,12 @@ package mailbox
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/deadlock"
 	"github.com/mailroom/mailroom/internal/keyset"
 	"github.com/mailroom/mailroom/internal/message"
-	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/supervisor"
 )
 
@@ -36,8 +34,8 @@ type Ticket struct {
 	hasExpired bool // while it was running
 	hasStarted bool
 	hasRun     bool // an attempt has ended that no Limit refused
-	hasReplied bool
-	isPrivate  bool // it only holds a dedup key, and nothing refers to it once its message has succeeded
+	isPrivate  bool // nothing but its own sender has it, if even that
+	isSpent    bool // and its message has simply succeeded, so it can serve another
 
 	mailbox    tracker
 	lane       any // a *lane[T]
@@ -46,7 +44,7 @@ type Ticket struct {
 	own        *Waiter        // its sender, while that waits
 	otherSinks []message.Sink // of its duplicates
 	values     context.Context
-	reply      replySlot
+	reply      message.Reply
 	context    *message.Context // of the attempt that is running
 }
 
@@ -148,7 +146,7 @@ func (t *Ticket) enter(p phase) {
 }
 
 // end wakes the message's senders.
-func (t *Ticket) end(err error) {
+func (t *Ticket) end(m *lock, err error) {
 	if t == nil {
 		return
 	}
@@ -159,10 +157,12 @@ func (t *Ticket) end(err error) {
 	if t.Watcher != nil {
 		t.Watcher.Ended()
 	}
-	for w := t.waiters; w != nil; w = w.next {
-		w.finish(err)
+	w := t.waiters
+	for t.waiters, t.own = nil, nil; w != nil; { // once a sender is woken, the ticket may be another message's
+		woken := w
+		w = w.next
+		m.wakeSoon(woken.finish(err))
 	}
-	t.waiters, t.own = nil, nil
 }
 
 func (t *Ticket) attempts() int {
@@ -213,22 +213,26 @@ func (t *Ticket) newContext(actor message.Actor, meta *message.Meta, hasDeadline
 	c := own.Init(actor, meta)
 	c.Attempt = int32(t.attempts() + 1)
 	d := c.Details
-	d.Ticket, d.Values, d.IsCancellable = t, t.values, t.needsReply() || t.Carried != nil && t.Carried.IsRevocable
+	d.Values, d.IsRequest, d.TakesReply = t.values, t.IsRequest, true
+	d.IsCancellable = t.needsReply() || t.Carried != nil && t.Carried.IsRevocable
+	if t.Sink != nil || t.Watcher != nil || t.Owner != nil {
+		d.Of, t.isPrivate = t, false
+	}
 	if t.Carried != nil {
 		d.Deadline = t.Carried.Deadline
 	} else if t.IsRequest && t.own != nil && hasDeadline {
 		d.Deadline = clk.Calendar(t.own.deadline)
 	}
-	t.context, t.hasStarted, t.hasReplied, t.isPrivate = c, true, false, false
+	t.context, t.hasStarted = c, true
 	return c
 }
 
-// TicketOf returns the ticket of the message whose handler was given c, or nil.
+// TicketOf returns the ticket of the message whose handler was given c, if it has a Sink, a Watcher or an Owner.
 func TicketOf(c *message.Context) *Ticket {
 	if c == nil || c.Details == nil {
 		return nil
 	}
-	t, _ := c.Details.Ticket.(*Ticket)
+	t, _ := c.Details.Of.(*Ticket)
 	return t
 }
 
@@ -240,45 +244,4 @@ func (t *Ticket) IsDone() bool {
 	t.mailbox.lock()
 	defer t.mailbox.unlock()
 	return t.phase == ended
-}
-
-// replySlot holds a reply of any type.
-type replySlot interface{ boxed() any }
-
-type reply[R any] struct{ value R }
-
-func (r *reply[R]) boxed() any { return r.value }
-
-var errLateReply = errors.New("too late for a reply, which must come before the handler returns")
-
-// SetReply answers the message whose handler was given c. If nobody follows that, it does nothing.
-func SetReply[R any](c *message.Context, value R, replace bool) error {
-	t := TicketOf(c)
-	if t == nil {
-		return nil
-	}
-	t.mailbox.lock()
-	defer t.mailbox.unlock()
-	switch {
-	case t.context != c || t.phase == ended:
-		return sentinel.Invalidf("actor %q: %w", t.mailbox.name(), errLateReply)
-	case t.hasReplied && !replace:
-		return sentinel.Invalidf("actor %q replied twice to one message", t.mailbox.name())
-	}
-	if slot, ok := t.reply.(*reply[R]); ok {
-		slot.value = value
-	} else {
-		t.reply = &reply[R]{value}
-	}
-	t.hasReplied = true
-	return nil
-}
-
-// RetractReply undoes SetReply.
-func RetractReply(c *message.Context) {
-	if t := TicketOf(c); t != nil {
-		t.mailbox.lock()
-		defer t.mailbox.unlock()
-		t.hasReplied = t.hasReplied && t.context != c
-	}
 }

@@ -2,6 +2,7 @@ package mailbox
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,10 +15,11 @@ import (
 type Waiter struct {
 	env     *Env
 	on      tracker
-	from    *message.Context // nil if the sender is no handler
-	sleeper atomic.Pointer[sleeper]
-	isOver  atomic.Bool // err is final
+	from    *message.Context        // nil if the sender is no handler
+	sleeper atomic.Pointer[sleeper] // &env.over once err is final
 	err     error
+
+	wasWatched bool // by the deadlock detector, which may still look at it
 
 	sender *sender // if it waits for room
 
@@ -76,27 +78,26 @@ func (w *Waiter) isWaiting(clk *clock.Clock) bool {
 	}
 }
 
-// finish wakes the sender. It is called with the mailbox's lock held.
-func (w *Waiter) finish(err error) {
+func (w *Waiter) isOver() bool { return w.sleeper.Load() == &w.env.over }
+
+// finish ends the wait, and returns who is to be woken, or nil. It is called with the mailbox's lock held.
+func (w *Waiter) finish(err error) *sleeper {
 	if !w.isWitness {
 		w.err = err
 	}
-	w.isOver.Store(true)
-	if s := w.sleeper.Load(); s != nil {
-		s.wake()
-	}
+	return w.sleeper.Swap(&w.env.over)
 }
 
 // Result waits, and returns the error of the send or of its handler.
 func (w *Waiter) Result(ctx context.Context) error {
-	if w.isOver.Load() {
+	if w.isOver() {
 		return w.err
 	}
 	s, ok := w.env.sleepers.Get().(*sleeper)
 	if !ok {
 		s = &sleeper{woken: make(chan struct{}, 1)}
 	}
-	w.sleeper.Store(s)
+	w.sleeper.CompareAndSwap(nil, s)
 	until := clock.Never
 	if w.limit > 0 {
 		until = w.deadline
@@ -126,6 +127,7 @@ func (w *Waiter) sleepInHandler(ctx context.Context, s *sleeper, until clock.Tim
 	}
 	verdict := make(chan error, 1)
 	if by := w.from.Waiter(); by != nil {
+		w.wasWatched = true
 		defer detector.Watch(&deadlock.Wait{By: by, Actor: w.from.Actor, On: w.on, Subject: w, Verdict: verdict})()
 	}
 	if isSuspect {
@@ -137,7 +139,7 @@ func (w *Waiter) sleepInHandler(ctx context.Context, s *sleeper, until clock.Tim
 // sleep returns nil once the wait is over, or else why it gave up.
 func (w *Waiter) sleep(ctx context.Context, s *sleeper, until clock.Time, verdict <-chan error) error {
 	done := ctx.Done()
-	for !w.isOver.Load() {
+	for !w.isOver() {
 		if !s.wakeBy(w.env.Clock, until) {
 			return context.DeadlineExceeded
 		}
@@ -167,7 +169,11 @@ type sleeper struct {
 	alarmAt atomic.Int64 // a clock.Time; zero once it has rung
 }
 
+// wake can be called on a nil sleeper.
 func (s *sleeper) wake() {
+	if s == nil {
+		return
+	}
 	select {
 	case s.woken <- struct{}{}:
 	default:
@@ -193,4 +199,25 @@ func (s *sleeper) wakeBy(clk *clock.Clock, until clock.Time) bool {
 		s.wake()
 	})
 	return true
+}
+
+// lock is that of a mailbox. It wakes a sender only once it is free, since that takes longer than all else that is done with it.
+type lock struct {
+	sync.Mutex
+	toWake *sleeper
+}
+
+func (l *lock) wakeSoon(s *sleeper) {
+	l.toWake.wake()
+	l.toWake = s
+}
+
+// Unlock implements sync.Locker.
+func (l *lock) Unlock() {
+	s := l.toWake
+	if s != nil {
+		l.toWake = nil
+	}
+	l.Mutex.Unlock()
+	s.wake()
 }

@@ -130,7 +130,7 @@ func (w *worker[T]) prepare() {
 	switch t := s.ticket; {
 	case t == nil:
 		c = w.newContext(m.state.Actor, s.meta)
-	case t.First == nil && t.Carried == nil && t.History == nil && !m.config.GivesReplies: // the handler has no use for its ticket
+	case t.values == nil && t.Carried == nil && t.History == nil && !m.config.GivesReplies: // the handler has no use for its ticket
 		c = w.newContext(m.state.Actor, s.meta)
 		t.hasStarted = true
 	default:
@@ -164,7 +164,7 @@ func (w *worker[T]) prepareBatch() {
 			s.ticket.hasStarted = true
 		}
 	}
-	c.Details.Batch = members
+	c.Details.Of = members
 	w.context = c
 }
 

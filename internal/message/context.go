@@ -56,15 +56,38 @@ const (
 
 // Details is the part of a Context that a first attempt needs only if somebody follows its message.
 type Details struct {
-	Ticket     any             // the mailbox's record of the message, for a reply
-	Values     context.Context // of a sender that waits
-	Batch      []Member
-	Task       *Context // the lifecycle work that this is a part of
-	IsDetached bool     // it is of work that runs beside the handlers
+	// Of is what the code runs for, if that is more than one message: a []Member, the *Context of the
+	// lifecycle work that it is a part of, or the mailbox's ticket if a transport or timer has a use for that.
+	Of       any
+	Values   context.Context // of a sender that waits
+	Deadline time.Time
+	own      Cancellation
+	answer   answer
 
+	IsDetached    bool // it is of work that runs beside the handlers
 	IsCancellable bool // by itself, as a request or a carried message is
-	Deadline      time.Time
-	own           Cancellation
+	IsRequest     bool
+	TakesReply    bool
+	hasReplied    bool // guarded by the answer's lock
+}
+
+// IsRequest reports whether c's message is one.
+func (c *Context) IsRequest() bool { return c.Details != nil && c.Details.IsRequest }
+
+// WaiterValues returns the context of the sender in this process that waits for c's message, or nil.
+func (c *Context) WaiterValues() context.Context {
+	if c.Details == nil {
+		return nil
+	}
+	return c.Details.Values
+}
+
+// Batch returns the messages of a batch, or nil if c is not that of one.
+func (c *Context) Batch() (members []Member) {
+	if c.Details != nil {
+		members, _ = c.Details.Of.([]Member)
+	}
+	return members
 }
 
 // Member is one message of a batch.
@@ -99,9 +122,9 @@ func (c *Context) Beside() *Context {
 func (c *Context) Detached() *Context {
 	work := c.Beside()
 	work.note.Store(c.Note())
-	work.Details.IsDetached = true
-	if c.Details != nil {
-		work.Details.Values, work.Details.Batch = c.Details.Values, c.Details.Batch
+	work.Details.IsDetached, work.Details.Values = true, c.WaiterValues()
+	if members := c.Batch(); members != nil {
+		work.Details.Of = members
 	}
 	return work
 }
@@ -126,11 +149,12 @@ func (c *Context) IsReusable() bool { return c.state.Load() == 0 }
 
 // Waiter returns the identity under which c waits, or nil if it is no running code's. c may be nil.
 func (c *Context) Waiter() *Context {
-	switch {
-	case !c.IsRunning():
+	if !c.IsRunning() {
 		return nil
-	case c.Details != nil && c.Details.Task != nil:
-		return c.Details.Task
+	} else if c.Details != nil {
+		if task, ok := c.Details.Of.(*Context); ok {
+			return task
+		}
 	}
 	c.state.Or(hasWaited)
 	return c
@@ -175,17 +199,17 @@ func (c *Context) Value(key any) any {
 		return nil
 	}
 	// The context package asks who cancels c. That question must never reach the sender's context.
-	own := c.Actor.Lifetime().made.Load()
-	if c.isCancellable() && c.Details.own.made.Load() != nil {
-		own = c.Details.own.made.Load()
+	own := c.Actor.Lifetime().ifMade()
+	if c.isCancellable() && c.Details.own.ifMade() != nil {
+		own = c.Details.own.ifMade()
 	}
 	if own != nil {
 		if v := own.Value(key); v != nil {
 			return v
 		}
 	}
-	if c.Details != nil && c.Details.Values != nil {
-		if v := c.Details.Values.Value(key); v != nil {
+	if values := c.WaiterValues(); values != nil {
+		if v := values.Value(key); v != nil {
 			return v
 		}
 	}

@@ -40,7 +40,7 @@ func (p *Propagator) configured() propagation.TextMapPropagator {
 
 // Capture returns m with the part of a sender's context that travels. m may be nil, and is not changed.
 func (p *Propagator) Capture(ctx context.Context, m *Meta) *Meta {
-	if c, ok := ctx.(*Context); ok && (c.Details == nil || c.Details.Values == nil) { // it has only what came with its message
+	if c, ok := ctx.(*Context); ok && c.WaiterValues() == nil { // it has only what came with its message
 		if c.Meta != nil && c.Meta.Trace != nil {
 			m = m.Copy()
 			m.Trace = c.Meta.Trace

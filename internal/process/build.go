@@ -119,7 +119,7 @@ func (p *Process) newIncarnation() *Incarnation {
 
 // call runs create or the stop hook, as a part of task.
 func (p *Process) call(c, task *message.Context, fn func(context.Context) error) error {
-	c.Details.Task = task
+	c.Details.Of = task
 	defer c.Returned()
 	return guard.Isolate(func() error {
 		p.def.tree.Env.Label()

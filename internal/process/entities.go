@@ -68,7 +68,7 @@ func OnEntity[T any](set *EntitySet, h func(context.Context, T) error) func(cont
 		defer e.becomeIdle()
 		if !e.lease.IsHeld() { // last of all, since create may have been slow
 			return set.refusal(c)
-		} else if err = h(ctx, msg); err != nil && !e.lease.IsHeld() && Of(c).IsCancelled() && !isRequest(c) {
+		} else if err = h(ctx, msg); err != nil && !e.lease.IsHeld() && Of(c).IsCancelled() && !c.IsRequest() { // a request gets one attempt
 			return set.refusal(c) // it has not failed, but was cancelled
 		}
 		return err
@@ -78,12 +78,6 @@ func OnEntity[T any](set *EntitySet, h func(context.Context, T) error) func(cont
 // isOusted reports whether another process may be running the entity's key.
 func (e *entity) isOusted() bool {
 	return e.lease != nil && (e.isForgotten.Load() || e.lease.HasLapsed())
-}
-
-// isRequest reports whether c's message is a request, which gets one attempt.
-func isRequest(c *message.Context) bool {
-	t := mailbox.TicketOf(c)
-	return t != nil && t.IsRequest
 }
 
 // refusal is the result of a message whose lease has ended.

@@ -12,7 +12,6 @@ import (
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/scope"
 	"github.com/mailroom/mailroom/internal/sentinel"
-	"github.com/mailroom/mailroom/mailbox"
 	"github.com/mailroom/mailroom/supervisor"
 )
 
@@ -116,7 +115,7 @@ func (s *stageSlots) Gates([]*deadlock.Wait) []*deadlock.Gate {
 
 // Original implements [message.Actor].
 func (in *Incarnation) Original(c *message.Context) (any, bool) {
-	if c.Details != nil && c.Details.Batch != nil {
+	if c.Batch() != nil {
 		return in.process.def.Mailbox.OriginalBatch(c)
 	}
 	msg, err := c.Meta.Fresh()
@@ -150,7 +149,7 @@ func SoleOwner[T any](receive func(context.Context, T) error) func(context.Conte
 		err := receive(ctx, msg)
 		in.isBroken.Store(false)
 		if err != nil {
-			mailbox.RetractReply(c) // a stage may try again
+			c.TakeReply() // a stage may try again
 		}
 		return err
 	}

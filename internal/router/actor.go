@@ -202,6 +202,10 @@ func (a *Actor) checkReply(want reflect.Type) error {
 	}
 }
 
+func (a *Actor) errNoReply() error {
+	return fmt.Errorf("%w: %q was done with the message without calling Reply", sentinel.ErrNoReply, a.Name())
+}
+
 // Find returns the actor with this name. With none, the error is ErrNoHandler.
 func (s *System) Find(name string) (*Actor, error) {
 	if p := s.tree.Directory.Find(name); p != nil {

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"reflect"
 
+	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/mailbox"
 	"github.com/mailroom/mailroom/transport"
@@ -31,19 +32,29 @@ func Request[R, Q any](ctx context.Context, sys *System, to *Actor, req Q, opts 
 	if err := s.begin(ctx, sys, opts); err != nil {
 		return zero, err
 	}
-	r := mailbox.NewRequest[R]()
-	s.want, s.call, s.reply = transport.Reply, &r.Call, reflect.TypeFor[R]()
+	s.want, s.reply, s.room = transport.Reply, reflect.TypeFor[R](), message.RoomFor[R]{}
 	var l leg
 	switch err := sendToOne(ctx, &s, to, req, &l); {
 	case err != nil:
 		return zero, err
 	case l.to != nil:
-		return r.Reply(l.to.Name())
+		return replyAs[R](l.reply, l.to)
 	case s.replied == nil:
 		return zero, fmt.Errorf("%w came back for a %v", sentinel.ErrNoReply, s.route.Go)
 	default:
 		return DecodeReply[R](sys, s.replied)
 	}
+}
+
+func replyAs[R any](reply message.Reply, from *Actor) (value R, err error) {
+	if reply == nil {
+		return value, from.errNoReply()
+	}
+	value, ok := message.ValueOf[R](reply)
+	if !ok && (reply.Boxed() != nil || reflect.TypeFor[R]().Kind() != reflect.Interface) {
+		return value, fmt.Errorf("%w: %q replied with %T, not %v", sentinel.ErrNoReply, from.Name(), reply.Boxed(), reflect.TypeFor[R]())
+	}
+	return value, nil
 }
 
 // sendToOne returns once the message is accepted or, if its sender wants that, has ended. It goes by the leg l.
@@ -161,7 +172,7 @@ func publish[T any](ctx context.Context, s *sending, local []*Actor, msg T, awai
 func (s *sending) confirm(ctx context.Context, awaited []leg) error {
 	var errs []error
 	for _, l := range awaited {
-		if err := l.call.Outcome(ctx); err != nil {
+		if _, err := l.call.Outcome(ctx); err != nil {
 			errs = append(errs, fmt.Errorf("subscription %q: %w", l.to.Name(), err))
 		}
 	}

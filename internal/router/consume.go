@@ -262,7 +262,7 @@ func (f *followed) Settle(ctx context.Context, o message.Outcome) error {
 func (in *inbound) encodeReply(types *registry.Registry, o message.Outcome) (*transport.Payload, error) {
 	switch {
 	case !o.Replied:
-		return nil, registry.Refusal{Err: mailbox.ErrNoReply(in.actor.Name())}
+		return nil, registry.Refusal{Err: in.actor.errNoReply()}
 	case o.Reply == nil:
 		return new(transport.Payload), nil
 	}

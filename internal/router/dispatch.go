@@ -13,10 +13,11 @@ import (
 
 // leg is a message's way to one place: a mailbox of this process, or a transport's queue.
 type leg struct {
-	to   *Actor
-	stay *stay // if the transport which chose that actor follows the message
-	room *mailbox.Waiter
-	call *mailbox.Call
+	to    *Actor
+	stay  *stay // if the transport which chose that actor follows the message
+	room  *mailbox.Waiter
+	call  *mailbox.Call
+	reply message.Reply
 
 	queue   transport.Queue
 	sending transport.Sending
@@ -84,21 +85,19 @@ func (s *sending) follow(ctx context.Context, l *leg) error {
 	if s.isPlanned {
 		s.addKeyAndLease(l)
 	}
-	switch s.want {
-	case transport.Nothing:
-	case transport.Reply:
+	if s.want == transport.Reply {
 		if err := l.to.checkReply(s.reply); err != nil {
 			return err
 		} else if err := s.checkRing(l.to); err != nil {
 			return err
 		}
-		l.call = s.call
-	default:
-		l.call = new(mailbox.Call)
 	}
-	if l.call != nil {
-		l.call.Begin(ctx, &s.sys.env, s.From, s.timeLimit(), s.want == transport.Settlement)
+	if s.want != transport.Nothing {
+		l.call = s.sys.env.NewCall(ctx, s.From, s.timeLimit(), s.want == transport.Settlement)
 		s.Ticket = &l.call.Ticket
+	}
+	if s.want == transport.Reply {
+		s.Ticket.IsRequest, s.Ticket.First = true, s.room.NewDetailed()
 	}
 	if l.stay != nil {
 		l.stay.watch(ctx, s)
@@ -162,7 +161,7 @@ func (l *leg) giveUp() {
 
 func (s *sending) awaitOutcome(ctx context.Context, l *leg) {
 	if l.err == nil && l.call != nil {
-		l.err = l.call.Outcome(ctx)
+		l.reply, l.err = l.call.Outcome(ctx)
 		if l.stay != nil {
 			l.stay.followMove(s, l)
 		}

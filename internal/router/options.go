@@ -50,8 +50,8 @@ type sending struct {
 
 	route   *Route
 	via     transport.Transport // nil if it stays in memory
-	call    *mailbox.Call       // of a request
 	reply   reflect.Type        // that a request asks for
+	room    message.ReplyRoom   // for that
 	reached int                 // how many places have accepted it
 
 	// These are set if it needs a plan:

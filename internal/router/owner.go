@@ -68,7 +68,7 @@ func onlyAsOwner[T any](a *Actor, h func(context.Context, T) error) func(context
 // hasWayBack reports whether c's message has a carrier or a sender's window to go back to. A replay may not.
 func hasWayBack(c *message.Context) bool {
 	t := mailbox.TicketOf(c)
-	return c.Meta.Sink() != nil || t != nil && (t.Sink != nil || t.Watcher != nil || c.Details.Values != nil)
+	return c.Meta.Sink() != nil || c.WaiterValues() != nil || t != nil && (t.Sink != nil || t.Watcher != nil)
 }
 
 func (a *Actor) isStray(c *message.Context) bool {
@@ -86,7 +86,7 @@ func (a *Actor) sendOn(c *message.Context, msg any) (isDone bool, err error) {
 		return true, err
 	}
 	s.address.isStray = true
-	if t := mailbox.TicketOf(c); t == nil || t.Sink == nil && c.Details.Values == nil {
+	if t := mailbox.TicketOf(c); c.WaiterValues() == nil && (t == nil || t.Sink == nil) {
 		if err = sendToOne(c, &s, a, msg, new(leg)); err == nil {
 			err = message.ErrMoved
 		}
@@ -108,7 +108,7 @@ func (a *Actor) sendOn(c *message.Context, msg any) (isDone bool, err error) {
 	if err != nil { // it is of a type that this process has never used, and its asker may know better
 		reply = *s.replied
 	}
-	return true, mailbox.SetReply(c, reply, true)
+	return true, message.SetReply(c, reply, true)
 }
 
 // stay is a message in a mailbox of this process that a transport chose. If its key moves before it

@@ -29,12 +29,12 @@ func (s *System) askersBehind(c *message.Context) (askers []message.Asker) {
 			askers = append(askers, message.Asker{Place: place, Handler: identityOf(c)})
 		}
 		switch t := mailbox.TicketOf(c); {
-		case t == nil || !t.IsRequest || c.Err() != nil: // only a request is sure to end with its waiter
+		case !c.IsRequest() || c.Err() != nil: // only a request is sure to end with its waiter
 			return askers
-		case t.Carried != nil:
+		case t != nil && t.Carried != nil:
 			return append(askers, t.Carried.Askers[:min(len(t.Carried.Askers), maxAskers)]...)
 		}
-		c = s.handlerOf(c.Details.Values)
+		c = s.handlerOf(c.WaiterValues())
 	}
 	return askers
 }
