@@ -33,17 +33,14 @@ type Message struct {
 func MessageOf(ctx context.Context) Message { return describe(router.MessageOf(ctx)) }
 
 func describe(p router.Passage) Message {
-	var info Message
-	if m := p.Meta; m != nil {
-		info = Message{m.FullID(), m.Source, m.Key, m.Headers.Map(), m.Sender, 0, m.Redelivered, trace.SpanContext{}}
-		if m.Trace != nil {
-			info.Trace = m.Trace.Span
-		}
+	e := p.Meta.Envelope()
+	info := Message{ID: e.ID, Source: e.Source, Key: e.Key, Headers: p.Meta.Headers().Map(), Sender: e.Sender, Attempt: p.Attempt, Redelivered: e.Redelivered}
+	if t := p.Meta.Trace(); t != nil {
+		info.Trace = t.Span
 	}
 	if p.Key != nil {
 		info.Key = p.Key.Name
 	}
-	info.Attempt = p.Attempt
 	return info
 }
 

@@ -2,9 +2,7 @@ package actors
 
 import (
 	"context"
-	"slices"
 
-	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/router"
 )
 
@@ -50,8 +48,7 @@ func InterceptHandlers[T any](stages Stages[T]) SystemOption {
 // is being sent, or handled, has one more header. A sender uses [Header] instead.
 func WithHeader(ctx context.Context, key, value string) context.Context {
 	p := router.MessageOf(ctx)
-	p.Meta = p.Meta.Copy()
-	p.Meta.Headers = append(slices.Clip(p.Meta.Headers), message.Header{Name: key, Value: value})
+	p.Meta = p.Meta.WithHeader(key, value)
 	return p.In(ctx)
 }
 

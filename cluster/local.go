@@ -115,9 +115,9 @@ func (n *Node) deliverAll() {
 		}
 		n.mu.Lock()
 		g.undelivered--
-		if held != nil && w.hasGivenUp {
+		if held != nil && w != nil && w.hasGivenUp {
 			n.enqueue(&n.chores, held.Abandon)
-		} else if held != nil {
+		} else if w != nil {
 			w.held = held
 		}
 	}

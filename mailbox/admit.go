@@ -116,7 +116,7 @@ func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 	*k = keys{}
 	err := guard.Call(func() error {
 		for _, filter := range c.Filters {
-			k.isUnwanted = k.isUnwanted || !a.IsRepeat && !filter.Match(a.Meta.Header(filter.Name))
+			k.isUnwanted = k.isUnwanted || !a.IsRepeat && !filter.Match(a.Meta.Headers().Get(filter.Name))
 		}
 		switch {
 		case k.isUnwanted || c.OrderKey == nil:
@@ -156,7 +156,7 @@ func (m *Mailbox[T]) admit(msg T, a *Arrival) (room.Shortage, error) {
 			l = m.more.lanes[a.keys.order]
 		}
 	}
-	if m.size >= m.config.Capacity || m.hasWaits || l != nil || a.Due != 0 { // or nothing can be short
+	if m.FreeRoom() <= 0 || m.hasWaits || l != nil || a.Due != 0 { // or nothing can be short
 		if lack := m.shortageFor(a, l); lack != room.None {
 			return m.overflow(msg, a, lack)
 		}
@@ -214,10 +214,10 @@ func (m *Mailbox[T]) hasRoom() bool {
 }
 
 func (m *Mailbox[T]) fits() bool {
-	if m.size >= m.config.Capacity {
+	if m.FreeRoom() <= 0 {
 		m.collectSpan()
 	}
-	return m.size < m.config.Capacity
+	return m.FreeRoom() > 0
 }
 
 // accept gives a message its slot. l is the lane of its key, if that has one already.
@@ -279,7 +279,7 @@ func (m *Mailbox[T]) takeRoom(t *Ticket) {
 
 func (m *Mailbox[T]) listByAge(t *Ticket) {
 	x := m.extras()
-	if len(x.byAge) > 2*m.size+slack {
+	if len(x.byAge) > 2*int(m.size)+slack {
 		x.byAge = slices.DeleteFunc(x.byAge, isKept)
 	}
 	x.byAge, t.isPrivate = append(x.byAge, t), false

@@ -101,7 +101,7 @@ func (m *Mailbox[T]) handBack(s *slot[T]) {
 }
 
 // hasMoved reports whether the message's key has gone to another owner since it came.
-func (s *slot[T]) hasMoved() bool { return !s.meta.OwnLease().IsHeld() }
+func (s *slot[T]) hasMoved() bool { return !s.meta.Lease().IsHeld() }
 
 // HurryMoved ends the retry waits, delays and parks of the keys that have moved, so that their messages go back at once.
 func (m *Mailbox[T]) HurryMoved() {

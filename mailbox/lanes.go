@@ -10,10 +10,9 @@ type lane[T any] struct {
 	uses    int32 // by messages in any phase, and by an owner
 	active  int32 // past the backlog: one, or the members of one batch
 	running int32
-	waiting int32  // in the backlog
-	delayed int32  // by the Delay behaviour
-	batch   uint32 // that the running ones belong to
-	isOpen  bool   // its only active message is ready, so a batch could take the backlog with it
+	waiting int32 // in the backlog
+	delayed int32 // by the Delay behaviour
+	isOpen  bool  // its only active message is ready, so a batch could take the backlog with it
 }
 
 type link[T any] struct {

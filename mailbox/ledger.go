@@ -56,5 +56,5 @@ func (m *Mailbox[T]) pending() int64 {
 	if m.more == nil {
 		return int64(m.size)
 	}
-	return int64(m.size + m.more.nScheduled)
+	return int64(m.size) + int64(m.more.nScheduled)
 }

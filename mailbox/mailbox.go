@@ -92,7 +92,8 @@ type Mailbox[T any] struct {
 	starting  int32        // workers that have yet to run
 	active    int32        // workers that count against the concurrency
 	running   int32
-	size      int // messages that count against the capacity
+	size      int32  // messages that count against the capacity
+	turn      uint32 // the number of the message, or batch, that a worker takes next
 	seq       uint64
 	ready     order[T]
 	ledger    Ledger // but for Pending
@@ -134,8 +135,7 @@ type extras[T any] struct {
 
 	removed, removedReady int // slots that are still to be skipped, and those of them that were ready
 
-	batch     uint32     // the number of the batch that is forming
-	flushAt   clock.Time // when that has waited long enough
+	flushAt   clock.Time // when the batch that is forming has waited long enough
 	followers int        // messages behind a ready one, which a batch may take with it
 
 	held       order[T] // delayed, or waiting for a retry

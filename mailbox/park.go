@@ -99,10 +99,10 @@ func (m *Mailbox[T]) takePark(serial string, msg T, a *Arrival) bool {
 	}
 	delete(x.parks, serial)
 	s := p.place
-	if s.meta != nil && s.meta.Origin != nil && s.meta.IsKept {
-		a.Meta.Origin, a.Meta.IsKept = s.meta.Origin, true // which knows where its next letter goes
+	if s.meta.IsKept() {
+		a.Meta = a.Meta.WithOrigin(s.meta.Origin(), nil) // which knows where its next letter goes
 	}
-	a.Meta.Lease = s.meta.OwnLease()
+	a.Meta = a.Meta.WithLease(s.meta.Lease())
 	a.Ticket.holdsLine, a.Ticket.dedupKey = s.ticket.holdsLine, s.ticket.dedupKey
 	s.msg, s.meta, s.ticket = msg, a.Meta, a.Ticket
 	m.claim(m.track(&s), true)

@@ -39,7 +39,7 @@ func (s *sender) leaveLine(err error) {
 }
 
 // FreeRoom implements room.Space. It needs the lock.
-func (m *Mailbox[T]) FreeRoom() int { return m.config.Capacity - m.size }
+func (m *Mailbox[T]) FreeRoom() int { return m.config.Capacity - int(m.size) }
 
 // LoadOf implements room.Space. It needs the lock.
 func (m *Mailbox[T]) LoadOf(key string) int { return m.more.lanes[key].load() }

@@ -75,7 +75,7 @@ func (m *Mailbox[T]) collectSpan() {
 	}
 	w.span.collected = started
 	m.ledger.Handled += int64(n)
-	m.size -= n
+	m.size -= int32(n)
 	line.drop(n-1, &m.pools.chunks)
 	w.taken[0] = *line.front()
 	line.drop(1, &m.pools.chunks)

@@ -73,7 +73,7 @@ func (m *Mailbox[T]) Survey() Survey {
 		isThrottled = isThrottled || x.windows[i].Free(now) == 0
 	}
 	switch {
-	case m.size <= max(c.inHandlers, s.Running):
+	case int(m.size) <= max(c.inHandlers, s.Running):
 	case m.state.Held != 0:
 		s.Cause = m.state.Held
 	case canStart && isThrottled:

@@ -105,7 +105,7 @@ func (m *Mailbox[T]) evict() []slot[T] {
 	for _, l := range x.lanes {
 		l.waiting = 0
 	}
-	m.size, x.nScheduled, x.isOverdue = m.size+x.nScheduled, 0, false
+	m.size, x.nScheduled, x.isOverdue = m.size+int32(x.nScheduled), 0, false
 
 	bySeq := func(a, b slot[T]) int {
 		return cmp.Or(cmp.Compare(a.rank&notFirst, b.rank&notFirst), cmp.Compare(a.rank.seq(), b.rank.seq()))

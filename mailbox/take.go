@@ -15,7 +15,7 @@ func (m *Mailbox[T]) next() *slot[T] {
 	switch {
 	case s == nil || m.soloRuns || m.lineHolds > 0 && !s.rank.holdsLine() || s.ticket.runsAlone() && m.running > 0:
 		return nil
-	case s.lane != nil && s.lane.running > 0 && s.lane.batch != m.more.batch:
+	case s.lane != nil && s.lane.running > 0 && s.lane.Turn != m.turn:
 		return nil // it is a retried member of a batch, and another of its key runs
 	}
 	return s
@@ -105,7 +105,6 @@ func (m *Mailbox[T]) fillBatch(taken []slot[T], limit int) []slot[T] {
 		}
 	}
 	x := m.more
-	x.batch++
 	if m.countReady() < m.config.BatchSize { // or else the next is full, whatever its age
 		x.flushAt = clock.Never
 		m.ready.each(func(s *slot[T]) {
@@ -125,7 +124,7 @@ func (m *Mailbox[T]) startRunning(s *slot[T]) {
 	m.soloRuns = s.ticket.runsAlone()
 	if l := s.lane; l != nil {
 		l.running++
-		l.batch = m.more.batch
+		l.Turn = m.turn
 	}
 }
 

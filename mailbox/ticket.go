@@ -132,8 +132,8 @@ func (m *Mailbox[T]) trackSink(s *slot[T]) {
 
 // tellHandled is all that a message with no ticket needs when it has succeeded. The lock may be held or not.
 func tellHandled(meta *message.Meta) {
-	if meta != nil && meta.HasSink {
-		_ = meta.Sink().Settle(context.Background(), message.Outcome{}) // an instant one does not fail
+	if sink := meta.Sink(); sink != nil {
+		_ = sink.Settle(context.Background(), message.Outcome{}) // an instant one does not fail
 	}
 }
 

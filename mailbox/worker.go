@@ -91,6 +91,7 @@ func (w *worker[T]) take() bool {
 	}
 	for m.ready.len() > 0 && m.state.isWorking() && m.active <= m.maxWorkers && m.nextStart(m.state.isDraining()) == 0 {
 		w.taken = m.take(w.taken[:0])
+		m.turn++
 		if t := w.taken[0].ticket; len(w.taken) > 1 || t != nil && (t.IsRequest || t.Owner != nil) {
 			w.taken = slices.DeleteFunc(w.taken, m.concludeIfUnwanted)
 		}
@@ -180,7 +181,9 @@ func (w *worker[T]) handle() error {
 		if err := m.handle(c, w.current.msg); err != nil || !w.span.next(&w.current) {
 			return err
 		}
-		tellHandled(c.Meta)
+		if c.Meta != nil {
+			tellHandled(c.Meta)
+		}
 		if w.current.meta != c.Meta || !c.IsReusable() {
 			c.Returned()
 			c = w.newContext(c.Actor, w.current.meta)

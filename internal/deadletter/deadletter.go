@@ -44,16 +44,14 @@ type DeadLetter struct {
 // New returns the letter of an actor's message.
 func New(actor string, u message.Undelivered) DeadLetter {
 	l := DeadLetter{
-		Serial: u.Serial, Actor: actor, Message: u.Message, Key: u.Key, Priority: u.Priority,
+		Serial: u.Serial, Actor: actor, Message: u.Message, Priority: u.Priority,
 		Err: u.Err, Attempts: u.Attempts, Time: time.Now(), Parked: u.Parked,
 	}
 	if l.Serial == "" {
 		l.Serial = uuid.Must(uuid.NewV7()).String()
 	}
-	if m := u.Meta; m != nil {
-		l.ID, l.Source, l.Key, l.Headers, l.Sender = m.FullID(), m.Source, cmp.Or(m.Key, u.Key), m.Headers.Map(), m.Sender
-	}
-	l.ID = cmp.Or(l.ID, l.Serial)
+	e := u.Meta.Envelope()
+	l.ID, l.Source, l.Key, l.Headers, l.Sender = cmp.Or(e.ID, l.Serial), e.Source, cmp.Or(e.Key, u.Key), u.Meta.Headers().Map(), e.Sender
 	if r := registry.ReceivedOf(u.Meta); r != nil {
 		l.Payload, l.wire = new(r.Payload), r.Wire
 		if k := r.Kept; k != nil {

@@ -32,8 +32,8 @@ type Set[V any] struct {
 	seeds  [2]maphash.Seed
 	window time.Duration
 	limit  int
-	owners map[Key]V
-	done   map[Key]struct{}
+	owners table[V]
+	done   table[struct{}]
 	byAge  [][]memory // in pieces, so that it is never copied. One per key in done; the window is fixed, so this is also by expiry
 }
 
@@ -45,28 +45,25 @@ type memory struct {
 // New returns a Set that remembers up to limit keys for window each.
 // With no window it remembers none.
 func New[V any](window time.Duration, limit int) *Set[V] {
-	return &Set[V]{seeds: [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}, window: window, limit: limit, owners: map[Key]V{}}
+	return &Set[V]{seeds: [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}, window: window, limit: limit}
 }
 
 // Owner returns who has claimed key.
-func (s *Set[V]) Owner(key Key) (V, bool) {
-	owner, ok := s.owners[key]
-	return owner, ok
-}
+func (s *Set[V]) Owner(key Key) (V, bool) { return s.owners.get(key) }
 
 // Claim marks key as in progress.
-func (s *Set[V]) Claim(key Key, owner V) { s.owners[key] = owner }
+func (s *Set[V]) Claim(key Key, owner V) { s.owners.put(key, owner) }
 
 // Release ends a claim.
-func (s *Set[V]) Release(key Key) { delete(s.owners, key) }
+func (s *Set[V]) Release(key Key) { s.owners.remove(key) }
 
 // Remembers reports whether key succeeded within the window.
 func (s *Set[V]) Remembers(key Key, clk *clock.Clock) bool {
-	if _, ok := s.done[key]; !ok {
+	if _, ok := s.done.get(key); !ok {
 		return false // most keys are new, and need no reading of the clock
 	}
 	s.Expire(clk.Now())
-	_, ok := s.done[key]
+	_, ok := s.done.get(key)
 	return ok
 }
 
@@ -92,27 +89,23 @@ func (s *Set[V]) Remember(key Key, now clock.Time) {
 		return
 	}
 	s.Expire(now)
-	if s.done == nil {
-		s.done = map[Key]struct{}{}
-	}
-	before := len(s.done)
-	if s.done[key] = (struct{}{}); len(s.done) == before {
+	if !s.done.put(key, struct{}{}) {
 		return
 	}
 	if n := len(s.byAge); n == 0 || len(s.byAge[n-1]) == cap(s.byAge[n-1]) {
-		s.byAge = append(s.byAge, make([]memory, 0, min(max(before, 4), 1024)))
+		s.byAge = append(s.byAge, make([]memory, 0, min(max(s.done.count, 4), 1024)))
 	}
 	last := &s.byAge[len(s.byAge)-1]
 	*last = append(*last, memory{key, now.Add(s.window)})
-	if len(s.done) > s.limit {
+	if s.done.count > s.limit {
 		s.forgetOldest()
 	}
 }
 
 func (s *Set[V]) forgetOldest() {
-	delete(s.done, s.byAge[0][0].key)
-	if s.byAge[0] = s.byAge[0][1:]; len(s.done) == 0 {
-		s.done, s.byAge = nil, nil // a map never shrinks
+	s.done.remove(s.byAge[0][0].key)
+	if s.byAge[0] = s.byAge[0][1:]; s.done.count == 0 {
+		s.done, s.byAge = table[struct{}]{}, nil // which frees their memory
 	} else if len(s.byAge[0]) == 0 {
 		s.byAge[0], s.byAge = nil, s.byAge[1:]
 	}

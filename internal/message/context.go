@@ -29,7 +29,8 @@ type Actor interface {
 // Key is the key of an entity. It lasts as long as the key has messages or an owner.
 type Key struct {
 	Name  string
-	Owner any // what the mailbox's handler keeps for the key
+	Owner any    // what the mailbox's handler keeps for the key
+	Turn  uint32 // numbers the last time that a worker took a message of it, among all keys. It wraps round
 }
 
 // Context is what a handler, create function or hook is given. Its address also
@@ -213,8 +214,8 @@ func (c *Context) Value(key any) any {
 			return v
 		}
 	}
-	if c.Meta != nil && c.Meta.Trace != nil {
-		return c.Meta.Trace.value(key)
+	if t := c.Meta.Trace(); t != nil {
+		return t.value(key)
 	}
 	return nil
 }

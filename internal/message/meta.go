@@ -3,145 +3,196 @@
 package message
 
 import (
+	"cmp"
 	"slices"
-	"strconv"
 )
 
-// Meta is what travels with a message. It is nil when there is nothing, and it never
-// changes once a mailbox has it, so messages can share one.
+// Meta is what travels with a message: a list of facts, the latest first. So a key, an ID, a header
+// or a trace costs only its own memory, and a message with none has a nil Meta, on which every method works.
+// It never changes, so messages can share one, or the end of one.
 type Meta struct {
-	ID          string
-	Serial      uint64 // if not 0, ID is only the origin; see [Meta.FullID]
-	Source      string // the other program that gave the ID
-	Key         string
-	Sender      string
-	Headers     Headers
-	Trace       *Trace
-	Lease       *Lease // under which it was let in, if it is for an entity that other processes could run
-	Origin      Origin // nil unless the message came from another process or from a store
-	Redelivered bool
-	IsKept      bool // by a store or broker
-	// HasSink says that the Origin is an instant [Sink], which must hear of the outcome.
-	// A message that has one and succeeds needs no other record in its mailbox.
-	HasSink bool
+	fact any
+	rest *Meta
 }
 
-// Origin is how a message reached this process.
+// The facts, beside a *Trace, a *Lease, *Headers and an Origin.
+type (
+	id          string
+	source      string
+	key         string
+	sender      string
+	oneHeader   [1]Header
+	redelivered bool
+)
+
+// Origin is how a message reached this process, if it came from another or from a store.
 type Origin interface {
 	// Decode makes a new value from the bytes that came, or returns nil if there were none. It runs user code.
 	Decode() (any, error)
+	// ID returns the one that its transport has given it, or "".
+	ID() string
+	// IsKept reports whether a store or broker has it.
+	IsKept() bool
+	// Sink returns an instant one that must hear of the outcome, or nil. A
+	// message that has one and succeeds needs no other record in its mailbox.
+	Sink() Sink
 }
 
-// Copy returns a Meta that can be changed. m may be nil.
-func (m *Meta) Copy() *Meta {
-	if m == nil {
-		return new(Meta)
+// with adds a fact, in one allocation.
+func with[F any](m *Meta, fact F) *Meta {
+	both := &struct {
+		Meta
+		own F
+	}{own: fact}
+	both.fact, both.rest = &both.own, m
+	return &both.Meta
+}
+
+func withText[F ~string](m *Meta, text F) *Meta {
+	if text == "" {
+		return m
 	}
-	return new(*m)
+	return with(m, text)
 }
 
-// FullID returns the message's ID. Most are never read, so they are not put together until then.
-func (m *Meta) FullID() string {
-	if m.Serial == 0 || m.ID == "" {
-		return m.ID
+// latest returns the zero F if m has no such fact.
+func latest[F any](m *Meta) (fact F) {
+	for ok := false; m != nil && !ok; m = m.rest {
+		fact, ok = m.fact.(F)
 	}
-	return m.ID + "-" + strconv.FormatUint(m.Serial, 10)
+	return fact
 }
 
-// Fresh returns a value of the message that no handler has had, or nil if it was never encoded. m may be nil.
-func (m *Meta) Fresh() (any, error) {
-	if m == nil || m.Origin == nil {
-		return nil, nil
+// WithID adds the sender's ID, and the other program within which that is unique if there is one.
+func (m *Meta) WithID(given, by string) *Meta { return withText(withText(m, id(given)), source(by)) }
+
+// WithKey adds a key.
+func (m *Meta) WithKey(text string) *Meta { return withText(m, key(text)) }
+
+// WithSender adds the name of the actor that sends it.
+func (m *Meta) WithSender(name string) *Meta { return withText(m, sender(name)) }
+
+// WithHeader adds a header.
+func (m *Meta) WithHeader(name, value string) *Meta { return with(m, oneHeader{{name, value}}) }
+
+// WithHeaders adds some, and keeps the list.
+func (m *Meta) WithHeaders(list Headers) *Meta {
+	if len(list) == 0 {
+		return m
 	}
-	return m.Origin.Decode()
+	return with(m, list)
 }
 
-// Header returns the value of a header, or "". m may be nil.
-func (m *Meta) Header(name string) string {
-	if m == nil {
-		return ""
+// WithTrace adds a trace, unless that is nil.
+func (m *Meta) WithTrace(t *Trace) *Meta {
+	if t == nil {
+		return m
 	}
-	return m.Headers.Get(name)
+	return &Meta{t, m}
 }
 
-// Sink returns the Origin as one, if it HasSink. m may be nil.
-func (m *Meta) Sink() Sink {
-	if m == nil || !m.HasSink {
-		return nil
+// WithLease adds the one under which it is let in, or takes that away if it is nil.
+func (m *Meta) WithLease(l *Lease) *Meta {
+	if l == m.Lease() {
+		return m
 	}
-	return m.Origin.(Sink) //nolint:forcetypeassert // see HasSink
+	return &Meta{l, m}
 }
 
-// OwnLease returns the Lease. m may be nil.
-func (m *Meta) OwnLease() *Lease {
-	if m == nil {
-		return nil
+// WithOrigin adds one. It uses the memory of room, unless that is nil.
+func (m *Meta) WithOrigin(o Origin, room *Meta) *Meta {
+	if room == nil {
+		room = new(Meta)
 	}
-	return m.Lease
+	room.fact, room.rest = o, m
+	return room
 }
 
-// Header is text that travels with a message.
-type Header struct{ Name, Value string }
+// AsRedelivered adds that its carrier may have delivered it before.
+func (m *Meta) AsRedelivered() *Meta { return with(m, redelivered(true)) }
 
-// Headers is a list, since a message has few and most are never read. Of two with one name, the later counts.
-type Headers []Header
-
-// Get returns the value of a header, or "".
-func (list Headers) Get(name string) string {
-	for _, h := range slices.Backward(list) {
-		if h.Name == name {
-			return h.Value
-		}
+// Key returns the one that it was sent with, or "".
+func (m *Meta) Key() string {
+	if k := latest[*key](m); k != nil {
+		return string(*k)
 	}
 	return ""
 }
 
-// Set adds or replaces a header. With Get and Keys, it lets a propagator use the list.
-func (list *Headers) Set(name, value string) {
-	*list = append(slices.DeleteFunc(*list, func(h Header) bool { return h.Name == name }), Header{name, value})
+// Trace returns nil if it has none.
+func (m *Meta) Trace() *Trace { return latest[*Trace](m) }
+
+// Lease returns nil unless it is for an entity that other processes could run.
+func (m *Meta) Lease() *Lease { return latest[*Lease](m) }
+
+// Origin returns nil for a message that has never left this process.
+func (m *Meta) Origin() Origin { return latest[Origin](m) }
+
+// Sink returns that of its Origin, or nil.
+func (m *Meta) Sink() Sink {
+	if o := m.Origin(); o != nil {
+		return o.Sink()
+	}
+	return nil
 }
 
-// Keys returns the names.
-func (list Headers) Keys() (names []string) {
-	for _, h := range list {
-		names = append(names, h.Name)
-	}
-	return names
+// IsKept reports whether a store or broker has it.
+func (m *Meta) IsKept() bool {
+	o := m.Origin()
+	return o != nil && o.IsKept()
 }
 
-// HeadersOf is the inverse of [Headers.Map].
-func HeadersOf(headers map[string]string) Headers {
-	if len(headers) == 0 {
-		return nil
+// Fresh returns a value of the message that no handler has had, or nil if it was never encoded.
+func (m *Meta) Fresh() (any, error) {
+	if o := m.Origin(); o != nil {
+		return o.Decode()
 	}
-	list := make(Headers, 0, len(headers))
-	for name, value := range headers {
-		list = append(list, Header{name, value})
-	}
-	return list
+	return nil, nil
 }
 
-// Map returns a new map, or nil if there are no headers.
-func (list Headers) Map() map[string]string {
-	if len(list) == 0 {
-		return nil
+// Headers returns them all, oldest first, in a list that must not be changed.
+func (m *Meta) Headers() (all Headers) {
+	var few [4]Headers
+	lists := few[:0]
+	for ; m != nil; m = m.rest {
+		switch f := m.fact.(type) {
+		case *oneHeader:
+			lists = append(lists, f[:])
+		case *Headers:
+			lists = append(lists, *f)
+		}
 	}
-	headers := make(map[string]string, len(list))
-	for _, h := range list {
-		headers[h.Name] = h.Value
+	if len(lists) == 1 {
+		return lists[0]
 	}
-	return headers
+	slices.Reverse(lists)
+	return slices.Concat(lists...)
 }
 
-// CopyWithRoom is Copy, with room for a header in the same allocation. m has none.
-func (m *Meta) CopyWithRoom() *Meta {
-	both := new(struct {
-		meta Meta
-		room [1]Header
-	})
-	if m != nil {
-		both.meta = *m
+// Envelope is the text of a Meta, but for its headers.
+type Envelope struct {
+	ID, Source, Key, Sender string
+	Redelivered             bool
+}
+
+// Envelope gathers it.
+func (m *Meta) Envelope() (e Envelope) {
+	for at := m; at != nil; at = at.rest {
+		switch f := at.fact.(type) {
+		case *id:
+			e.ID = cmp.Or(e.ID, string(*f))
+		case *source:
+			e.Source = cmp.Or(e.Source, string(*f))
+		case *key:
+			e.Key = cmp.Or(e.Key, string(*f))
+		case *sender:
+			e.Sender = cmp.Or(e.Sender, string(*f))
+		case *redelivered:
+			e.Redelivered = true
+		}
 	}
-	both.meta.Headers = both.room[:0]
-	return &both.meta
+	if o := m.Origin(); e.ID == "" && o != nil {
+		e.ID = o.ID()
+	}
+	return e
 }

@@ -38,41 +38,30 @@ func (p *Propagator) configured() propagation.TextMapPropagator {
 	return nil
 }
 
-// Capture returns m with the part of a sender's context that travels. m may be nil, and is not changed.
+// Capture returns m with the part of a sender's context that travels.
 func (p *Propagator) Capture(ctx context.Context, m *Meta) *Meta {
 	if c, ok := ctx.(*Context); ok && c.WaiterValues() == nil { // it has only what came with its message
-		if c.Meta != nil && c.Meta.Trace != nil {
-			m = m.Copy()
-			m.Trace = c.Meta.Trace
-		}
-		return m
+		return m.WithTrace(c.Meta.Trace())
 	}
-	var carried context.Context
+	var others context.Context
 	if configured := p.configured(); configured != nil {
-		carried = throughHeaders(ctx, configured)
+		others = throughHeaders(ctx, configured)
 	}
-	if span := ctx.Value(spanKey); span != nil || carried != nil {
-		return m.withTrace(carried, span)
+	if span := ctx.Value(spanKey); span != nil || others != nil {
+		return m.withSpan(span, others)
 	}
 	return m
 }
 
-// withTrace is Copy, with the trace in the same allocation.
-func (m *Meta) withTrace(carried context.Context, value any) *Meta {
-	both := new(struct {
-		meta  Meta
-		trace Trace
-	})
+func (m *Meta) withSpan(value any, others context.Context) *Meta {
+	t := Trace{others: others}
 	if span, ok := value.(trace.Span); ok {
-		both.trace.Span = span.SpanContext()
+		t.Span = span.SpanContext()
 	}
-	if carried == nil && !both.trace.Span.IsValid() {
+	if others == nil && !t.Span.IsValid() {
 		return m
-	} else if m != nil {
-		both.meta = *m
 	}
-	both.trace.others, both.meta.Trace = carried, &both.trace
-	return &both.meta
+	return with(m, t)
 }
 
 // throughHeaders returns what p carries apart from the span, or nil. It uses headers in memory too, so that all routes agree.
@@ -90,12 +79,13 @@ func throughHeaders(ctx context.Context, p propagation.TextMapPropagator) (carri
 
 // Inject returns a message's headers, with what its Trace carries. Without withSpan, the span is left out.
 func (p *Propagator) Inject(m *Meta, withSpan bool) Headers {
-	if m.Trace == nil || !withSpan && m.Trace.others == nil {
-		return m.Headers
+	t := m.Trace()
+	if t == nil || !withSpan && t.others == nil {
+		return m.Headers()
 	}
-	all, ctx := slices.Clone(m.Headers), m.Trace.others
+	all, ctx := slices.Clone(m.Headers()), t.others
 	if withSpan {
-		ctx = m.Trace.Context()
+		ctx = t.Context()
 		propagation.TraceContext{}.Inject(ctx, &all)
 	}
 	if configured := p.configured(); configured != nil {
@@ -104,22 +94,25 @@ func (p *Propagator) Inject(m *Meta, withSpan bool) Headers {
 	return all
 }
 
-// Extract is the inverse of Inject. It adds to m's Trace what its Headers carry.
-func (p *Propagator) Extract(m *Meta) {
-	if len(m.Headers) == 0 {
-		return
+// Extract is the inverse of Inject. It returns the trace, which may be nil, with what the headers carry.
+func (p *Propagator) Extract(headers Headers, t *Trace) *Trace {
+	if len(headers) == 0 {
+		return t
 	}
-	none := context.Background()
-	carried := propagation.TraceContext{}.Extract(none, &m.Headers)
-	if configured := p.configured(); configured != nil {
-		_ = guard.Call(func() error { carried = configured.Extract(carried, &m.Headers); return nil })
+	configured := p.configured()
+	if configured == nil && headers.Get("traceparent") == "" {
+		return t
 	}
-	if carried == none {
-		return
+	none, carrier := context.Background(), new(headers)
+	carried := propagation.TraceContext{}.Extract(none, carrier)
+	if configured != nil {
+		_ = guard.Call(func() error { carried = configured.Extract(carried, carrier); return nil })
 	}
-	found := &Trace{Span: trace.SpanContextFromContext(carried), others: carried}
-	if m.Trace != nil {
-		found.Span = m.Trace.Span
+	switch {
+	case carried == none:
+		return t
+	case t != nil:
+		return &Trace{Span: t.Span, others: carried}
 	}
-	m.Trace = found
+	return &Trace{Span: trace.SpanContextFromContext(carried), others: carried}
 }

@@ -19,7 +19,6 @@ import (
 type EntitySet struct {
 	owner  *Process
 	create func(ctx context.Context, key string) (any, error)
-	uses   atomic.Uint64
 
 	mu    sync.Mutex
 	count int
@@ -29,6 +28,13 @@ type EntitySet struct {
 
 // entity is found through its key, which its mailbox keeps for it.
 type entity struct {
+	// Guarded by its lock, and next to that since every message changes them:
+	handler  *message.Context // that has it
+	usedAt   clock.Time
+	usedIn   uint32 // see [use]
+	isInUse  bool   // by a message that is not its own timer's or watch's
+	isQueued bool   // in the idle heap
+
 	Process
 	first Incarnation // beside the rest, since a message reads both; another is made only if create has failed
 	set   *EntitySet
@@ -36,18 +42,12 @@ type entity struct {
 	lease *message.Lease // nil if no other process could run it
 
 	isForgotten atomic.Bool // it has ended, though code that was stuck may still run
-
-	// Guarded by its lock:
-	handler  *message.Context // that has it
-	lastUse  use
-	isInUse  bool // by a message that is not its own timer's or watch's
-	isQueued bool // in the idle heap
 }
 
-// use is when an entity finished a message. The number orders those of one instant.
+// use is when an entity finished a message. The mailbox's turn orders those of one instant.
 type use struct {
-	at     clock.Time
-	number uint64
+	at   clock.Time
+	turn uint32
 }
 
 // NewEntitySet returns an empty one.
@@ -104,7 +104,7 @@ func (set *EntitySet) enter(c *message.Context) (*entity, error) {
 			if e, err = set.add(c); err != nil {
 				return nil, err
 			}
-		} else if lease := c.Meta.OwnLease(); timerOf == nil && lease != e.lease {
+		} else if lease := c.Meta.Lease(); timerOf == nil && lease != e.lease {
 			if !lease.IsHeld() {
 				return nil, message.ErrMoved
 			}
@@ -133,7 +133,7 @@ func (set *EntitySet) enter(c *message.Context) (*entity, error) {
 
 // add makes room for one more entity, if need be by stopping the one that has been idle longest.
 func (set *EntitySet) add(c *message.Context) (*entity, error) {
-	lease := c.Meta.OwnLease()
+	lease := c.Meta.Lease()
 	if !lease.IsHeld() {
 		return nil, message.ErrMoved
 	}
@@ -194,9 +194,9 @@ func (e *entity) buildFor(c *message.Context) (err error) {
 func (e *entity) becomeIdle() {
 	e.mu.Lock()
 	if e.isInUse {
-		e.lastUse = use{e.now(), e.set.uses.Add(1)}
+		e.usedAt, e.usedIn = e.now(), e.key.Turn
 	}
-	wasQueued, last := e.isQueued, e.lastUse
+	wasQueued, last := e.isQueued, use{e.usedAt, e.usedIn}
 	e.handler, e.isInUse, e.isQueued = nil, false, true
 	e.unlockAndAct()
 	if !wasQueued {

@@ -20,7 +20,7 @@ type idleEntry struct {
 func (h idleHeap) Len() int      { return len(h) }
 func (h idleHeap) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
 func (h idleHeap) Less(i, j int) bool {
-	return h[i].at < h[j].at || h[i].at == h[j].at && h[i].number < h[j].number
+	return h[i].at < h[j].at || h[i].at == h[j].at && int32(h[i].turn-h[j].turn) < 0
 }
 func (h *idleHeap) Push(x any) { *h = append(*h, x.(idleEntry)) } //nolint:forcetypeassert // it holds nothing else
 func (h *idleHeap) Pop() any {
@@ -52,7 +52,7 @@ func (set *EntitySet) takeIdle(since clock.Time) *entity {
 		e := top.entity
 		e.mu.Lock()
 		isAvailable := !e.isInUse && (e.more == nil || e.more.stop == nil)
-		last := e.lastUse
+		last := use{e.usedAt, e.usedIn}
 		isPutBack := isAvailable && last != top.use
 		e.isQueued = isPutBack
 		e.mu.Unlock()

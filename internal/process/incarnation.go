@@ -42,7 +42,7 @@ func (in *Incarnation) State() any { return in.state }
 func (in *Incarnation) AsSender() *message.Meta {
 	m := in.asSender.Load()
 	if m == nil {
-		m = &message.Meta{Sender: in.Name()}
+		m = m.WithSender(in.Name())
 		in.asSender.Store(m)
 	}
 	return m

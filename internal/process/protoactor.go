@@ -197,10 +197,10 @@ func (pp *protoProcess) PostUserMessage(envelope any) {
 	}
 	a := mailbox.Arrival{NoWait: true}
 	if _, isEnveloped := envelope.(*actor.MessageEnvelope); isEnveloped {
-		a.Meta = &message.Meta{Headers: message.HeadersOf(header.ToMap())}
+		a.Meta = a.Meta.WithHeaders(message.HeadersOf(header.ToMap()))
 	}
 	if sender != nil {
-		a.Meta.Sender, a.Ticket = sender.String(), &mailbox.Ticket{Sink: pidSink{system.Root, pp.pid, sender}}
+		a.Meta, a.Ticket = a.Meta.WithSender(sender.String()), &mailbox.Ticket{Sink: pidSink{system.Root, pp.pid, sender}}
 	}
 	if _, err := box.PostAny(msg, a); err != nil {
 		box.TurnAway(msg, a, err)

@@ -157,12 +157,18 @@ func (r *Received) Decode() (msg any, err error) {
 	return msg, err
 }
 
-// ReceivedOf returns how a message came, or nil. m may be nil.
+// ID implements message.Origin.
+func (*Received) ID() string { return "" }
+
+// IsKept implements message.Origin. It is false, since bytes alone are those of a copy.
+func (*Received) IsKept() bool { return false }
+
+// Sink implements message.Origin.
+func (*Received) Sink() message.Sink { return nil }
+
+// ReceivedOf returns how a message came, or nil.
 func ReceivedOf(m *message.Meta) *Received {
-	if m == nil {
-		return nil
-	}
-	if origin, ok := m.Origin.(interface{ Received() *Received }); ok {
+	if origin, ok := m.Origin().(interface{ Received() *Received }); ok {
 		return origin.Received()
 	}
 	return nil

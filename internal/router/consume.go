@@ -6,13 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
-	"time"
 
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/registry"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/mailbox"
-	"github.com/mailroom/mailroom/supervisor"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -21,54 +19,39 @@ import (
 // maxCrashes is how many consumers may die with a message. A suspect runs alone.
 const maxCrashes = 5
 
-// inbound is a message from a transport. It is the Origin of its Meta, and the mailbox's message.Sink.
-type inbound struct {
-	meta     message.Meta
-	wire     *registry.Wire     // nil if it could not be decoded
-	received *registry.Received // nil if its receipt only lends the body
-	actor    *Actor
-	receipt  transport.Receipt
-}
-
-// followed is an inbound that somebody waits for, or can take back, in one allocation. It is the transport's Held.
-type followed struct {
-	mailbox.Ticket
-	inbound
-	want    transport.Want
-	carried mailbox.Carried
-	history supervisor.History
-	context message.Detailed
-}
-
-var _ transport.WatchedHeld = (*followed)(nil)
-
 // Deliver implements transport.Consumer.
 func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt transport.Receipt, wait transport.Wait) (held transport.Held, _ error) {
 	// A drain lets it in, since that begins by withdrawing the endpoint.
 	arrival := mailbox.Arrival{Priority: m.Priority, IsRepeat: m.Repeat, IsInside: true, NoWait: wait == transport.NoWait, Queues: wait == transport.InLine}
+	var f *followed
 	var in *inbound
-	if wait == transport.InLine && m.Want == transport.Nothing {
+	var origin message.Origin
+	if _, isLent := receipt.(transport.LendingReceipt); isLent && wait == transport.InLine && m.Want == transport.Nothing {
 		in = new(inbound)
+		origin = in
 	} else {
-		f := a.newFollowed(m)
-		in, arrival.Ticket, held = &f.inbound, &f.Ticket, f
+		f = a.newFollowed(m, receipt, isLent)
+		in, origin, arrival.Ticket, held = &f.inbound, f, &f.Ticket, f
 	}
-	in.read(a, m, receipt)
-	arrival.Meta, in.meta.HasSink = &in.meta, held == nil
+	in.actor, in.receipt, in.origin, in.serial = a, receipt, m.Origin, m.Serial
+	arrival.Meta = a.System().withEnvelope(arrival.Meta.WithOrigin(origin, &in.meta), m.GivenID, m)
 
 	box := a.Mailbox()
 	msg, err := in.decode(&m.Payload)
+	if f != nil && f.received != nil {
+		f.received.Wire = in.wire
+	}
 	if err != nil || m.Unreadable != nil {
-		box.TurnAway(in.Received().Payload, arrival, cmp.Or(m.Unreadable, err))
+		box.TurnAway(registry.ReceivedOf(arrival.Meta).Payload, arrival, cmp.Or(m.Unreadable, err))
 		return nil, nil
 	}
 	if a.kind == Entities {
-		if err = in.findLease(m, msg); err != nil && !errors.Is(err, sentinel.ErrInvalid) {
+		if arrival.Meta, err = in.withLease(arrival.Meta, m, msg); err != nil && !errors.Is(err, sentinel.ErrInvalid) {
 			return nil, err
 		}
 	}
 	if m.Want == transport.Reply {
-		err = cmp.Or(err, a.checkRequest(m, in.meta.Key))
+		err = cmp.Or(err, a.checkRequest(m, arrival.Meta.Key()))
 	}
 	switch {
 	case err != nil && (m.Want == transport.Reply || m.Want == transport.Outcome):
@@ -92,27 +75,29 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 	return nil, nil
 }
 
-// findLease gives a message for Entities its key and its lease. An ErrInvalid says that it can run nowhere.
-func (in *inbound) findLease(m *transport.Message, msg any) error {
+// withLease gives a message for Entities its key and its lease. An ErrInvalid says that it can run nowhere.
+func (in *inbound) withLease(meta *message.Meta, m *transport.Message, msg any) (*message.Meta, error) {
 	key, err := in.actor.entityKey(in.wire, msg)
 	leased, isLeased := in.receipt.(transport.LeasedReceipt)
 	switch {
 	case errors.Is(err, sentinel.ErrInvalid):
-		return err
+		return meta, err
 	case key == "": // the mailbox says what is wrong
-		return nil
+		return meta, nil
 	case key != m.Key && m.Key != "" && m.KeyIsFinal:
-		return sentinel.Invalidf("two nodes take a %s for different entities of %q, %q and %q", m.Type, in.actor.Name(), m.Key, key)
+		return meta, sentinel.Invalidf("two nodes take a %s for different entities of %q, %q and %q", m.Type, in.actor.Name(), m.Key, key)
 	case key != m.Key && m.Key != "" && !m.Durable:
-		return &transport.MovedError{Key: key}
+		return meta, &transport.MovedError{Key: key}
 	case !isLeased:
-		return nil
+		return meta, nil
+	case key != m.Key:
+		meta = meta.WithKey(key)
 	}
-	in.meta.Key, in.meta.Lease = key, leased.Lease(key)
-	if in.meta.Lease == nil {
-		return &transport.MovedError{Key: key}
+	lease := leased.Lease(key)
+	if lease == nil {
+		return meta, &transport.MovedError{Key: key}
 	}
-	return nil
+	return meta.WithLease(lease), nil
 }
 
 // checkRequest returns why the actor must not be given a request.
@@ -134,59 +119,12 @@ func post(ctx context.Context, box mailbox.Untyped, msg any, a mailbox.Arrival) 
 	return err
 }
 
-func (a *Actor) newFollowed(m *transport.Message) *followed {
-	f := new(followed)
-	f.Sink, f.Carried, f.History, f.First = f, &f.carried, &f.history, &f.context
-	f.want, f.IsRequest = m.Want, m.Want == transport.Reply
-	f.carried = mailbox.Carried{
-		Waited: m.Waited, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
-		IsAwaited:   m.Want != transport.Nothing && m.Want != transport.Settlement,
-		IsUnordered: m.Durable && m.Key == "", // a store or broker orders only by key
+// withEnvelope adds to meta what came with a message.
+func (s *System) withEnvelope(meta *message.Meta, id string, m *transport.Message) *message.Meta {
+	if m.Redelivered {
+		meta = meta.AsRedelivered()
 	}
-	if a.spec.Mailbox.DedupKey == nil { // or a duplicate could move it
-		f.carried.Deadline = m.Deadline
-	}
-	if m.Attempts > 0 || m.Durable { // a requester wants its error, and not minutes of retries
-		f.history.Attempts, f.history.Durable = m.Attempts, m.Durable && !f.IsRequest
-		f.history.DefaultAttempts, f.history.DefaultWait = m.Retry.Attempts, m.Retry.Wait
-	}
-	return f
-}
-
-func (in *inbound) read(a *Actor, m *transport.Message, receipt transport.Receipt) {
-	in.actor, in.receipt, in.meta.Origin = a, receipt, in
-	a.System().readEnvelope(m, &in.meta)
-	if _, isLent := receipt.(transport.LendingReceipt); !isLent {
-		in.received = &registry.Received{Payload: m.Payload}
-	}
-	if m.Durable {
-		kept := &registry.Kept{Address: transport.Address{Kind: a.endpointKind(), Name: a.Name(), Node: m.Node, Topic: m.Topic}, Priority: m.Priority}
-		kept.Burier, _ = receipt.(transport.Burier)
-		in.received.Kept, in.meta.IsKept = kept, true
-	}
-}
-
-// Received is for registry.ReceivedOf. It returns nil if the bytes were only lent, and have gone back.
-func (in *inbound) Received() *registry.Received {
-	if lending, ok := in.receipt.(transport.LendingReceipt); ok {
-		if p, ok := lending.Payload(); ok {
-			return &registry.Received{Payload: p, Wire: in.wire}
-		}
-	}
-	return in.received
-}
-
-// Decode implements message.Origin.
-func (in *inbound) Decode() (any, error) { return in.Received().Decode() }
-
-// readEnvelope fills in an empty Meta.
-func (s *System) readEnvelope(m *transport.Message, into *message.Meta) {
-	into.ID, into.Source, into.Key, into.Sender = m.GivenID, m.Source, m.Key, m.Sender
-	into.Headers, into.Trace, into.Redelivered = m.Headers, m.Trace, m.Redelivered
-	if m.GivenID == "" {
-		into.ID, into.Serial = m.Origin, m.Serial
-	}
-	s.propagator.Extract(into)
+	return meta.WithID(id, m.Source).WithSender(m.Sender).WithHeaders(m.Headers).WithTrace(s.propagator.Extract(m.Headers, m.Trace)).WithKey(m.Key)
 }
 
 func (in *inbound) decode(p *transport.Payload) (any, error) {
@@ -195,13 +133,10 @@ func (in *inbound) decode(p *transport.Payload) (any, error) {
 		return nil, err
 	}
 	msg, err := w.Decode(p)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		in.wire = w
 	}
-	if in.wire = w; in.received != nil {
-		in.received.Wire = w
-	}
-	return msg, nil
+	return msg, err
 }
 
 // findType returns the type that a wire name means to this actor.
@@ -234,51 +169,6 @@ func (a *Actor) Rebalance() {
 	}
 }
 
-func (in *inbound) IsInstant() bool {
-	_, is := in.receipt.(transport.InstantReceipt)
-	return is
-}
-
-func (in *inbound) Settle(ctx context.Context, o message.Outcome) error {
-	return in.settle(ctx, o, nil)
-}
-
-func (in *inbound) settle(ctx context.Context, o message.Outcome, reply *transport.Payload) error {
-	result := transport.Result{DeadLettered: o.DeadLettered, Reply: reply}
-	if o.Err != nil {
-		result.Err = in.actor.System().types.EncodeError(o.Err)
-	}
-	return in.receipt.Settle(ctx, result)
-}
-
-func (f *followed) Settle(ctx context.Context, o message.Outcome) error {
-	var reply *transport.Payload
-	if o.Err == nil && (f.want == transport.Reply || f.want == transport.AnyReply && o.Replied) {
-		reply, o.Err = f.encodeReply(&f.actor.System().types, o)
-	}
-	return f.settle(ctx, o, reply)
-}
-
-func (in *inbound) encodeReply(types *registry.Registry, o message.Outcome) (*transport.Payload, error) {
-	switch {
-	case !o.Replied:
-		return nil, registry.Refusal{Err: in.actor.errNoReply()}
-	case o.Reply == nil:
-		return new(transport.Payload), nil
-	}
-	p, err := in.actor.System().Route(reflect.TypeOf(o.Reply)).Wire().Encode(o.Reply, nil, types.MaxSize, nil)
-	if err != nil {
-		return nil, registry.Refusal{Err: err}
-	}
-	return &p, nil
-}
-
-func (in *inbound) Defer(ctx context.Context, until time.Time, attempts int) (bool, error) {
-	return in.receipt.Defer(ctx, until, attempts)
-}
-
-func (in *inbound) Release(ctx context.Context) error { return in.receipt.Release(ctx) }
-
 // ReceiptOf returns the receipt with which a transport delivered the message of the handler that was given ctx, or nil.
 func (s *System) ReceiptOf(ctx context.Context) transport.Receipt {
 	if t := mailbox.TicketOf(s.handlerOf(ctx)); t != nil {
@@ -292,7 +182,7 @@ func (s *System) ReceiptOf(ctx context.Context) transport.Receipt {
 // IsDurable reports whether a store or broker has the message of the handler that was given ctx.
 func (s *System) IsDurable(ctx context.Context) bool {
 	c := s.handlerOf(ctx)
-	return c != nil && c.Meta != nil && c.Meta.IsKept
+	return c != nil && c.Meta.IsKept()
 }
 
 // Received returns the bytes in which the message of the handler that was given ctx came, and

@@ -110,10 +110,10 @@ func (s *sending) addKeyAndLease(l *leg) {
 	if l.stay != nil {
 		lease = l.stay.Lease()
 	}
-	if s.key != s.givenKey() || lease != s.Meta.OwnLease() {
-		s.Meta = s.Meta.Copy()
-		s.Meta.Key, s.Meta.Lease = s.key, lease
+	if s.key != s.Meta.Key() {
+		s.Meta = s.Meta.WithKey(s.key)
 	}
+	s.Meta = s.Meta.WithLease(lease)
 }
 
 func (s *sending) postAny(to *Actor, msg any) (*mailbox.Waiter, error) {

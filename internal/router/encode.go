@@ -63,9 +63,10 @@ func (s *sending) recycle() {
 
 func (s *sending) roomForBody() int {
 	room := s.sys.types.MaxSize - len(s.key)
-	if m := s.Meta; m != nil {
-		room -= len(m.ID) + len(m.Source) + len(m.Sender)
-		for _, h := range m.Headers {
+	if s.Meta != nil {
+		e := s.Meta.Envelope()
+		room -= len(e.ID) + len(e.Source) + len(e.Sender)
+		for _, h := range s.Meta.Headers() {
 			room -= len(h.Name) + len(h.Value)
 		}
 	}
@@ -88,9 +89,10 @@ func (s *sending) fill(ctx context.Context, m *transport.Message, isForCarrier b
 	m.Payload, m.Value, m.Origin, m.Serial, m.Key = s.payload, s.value, s.sys.id, s.serial, s.key
 	m.Priority, m.Want, m.At, m.Repeat, m.IsAccepted = s.Priority, s.want, s.address.at, s.address.isRepeat, s.address.isStray
 	if meta := s.Meta; meta != nil {
-		m.GivenID, m.Source, m.Sender, m.Headers = meta.FullID(), meta.Source, meta.Sender, s.sys.propagator.Inject(meta, isForCarrier)
+		e := meta.Envelope()
+		m.GivenID, m.Source, m.Sender, m.Headers = e.ID, e.Source, e.Sender, s.sys.propagator.Inject(meta, isForCarrier)
 		if !isForCarrier {
-			m.Trace = meta.Trace
+			m.Trace = meta.Trace()
 		}
 	}
 	if s.Due != 0 {

@@ -132,10 +132,8 @@ func (s *System) Intercept(ctx context.Context, call string, msg any, opts []Sen
 	}
 	p := Passage{Meta: given.Meta, Call: call, end: func(ctx context.Context, msg any) error {
 		all := slices.Clip(kept)
-		if m := PassageOf(ctx).Meta; m != nil {
-			for _, h := range m.Headers {
-				all = append(all, SendOption{Kind: Header, Name: h.Name, Value: h.Value})
-			}
+		for _, h := range PassageOf(ctx).Meta.Headers() {
+			all = append(all, SendOption{Kind: Header, Name: h.Name, Value: h.Value})
 		}
 		return send(ctx, msg, all)
 	}}

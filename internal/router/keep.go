@@ -57,9 +57,7 @@ func (s *System) Describe(opts []SendOption) (m transport.Message, err error) {
 	var send sending
 	err = send.begin(context.Background(), s, opts)
 	m.Priority, m.Want = send.Priority, send.want
-	if meta := send.Meta; meta != nil {
-		m.GivenID, m.Key, m.Headers = meta.ID, meta.Key, meta.Headers
-	}
+	m.GivenID, m.Key, m.Headers = send.Meta.Envelope().ID, send.Meta.Key(), send.Meta.Headers()
 	return m, err
 }
 
@@ -134,10 +132,9 @@ func (s *System) Forward(ctx context.Context, to transport.Address, m *transport
 
 // keptMeta returns that of a message which a transport has kept.
 func (s *System) keptMeta(m *transport.Message) *message.Meta {
-	meta := new(message.Meta)
-	s.readEnvelope(m, meta)
+	meta := s.withEnvelope(nil, m.ID(), m)
 	if m.ContentType != "" && m.Value != nil {
-		meta.Origin = &registry.Received{Payload: m.Payload, Wire: s.types.WireOf(m.Value)}
+		meta = meta.WithOrigin(&registry.Received{Payload: m.Payload, Wire: s.types.WireOf(m.Value)}, nil)
 	}
 	return meta
 }
@@ -209,8 +206,7 @@ func (s *System) Call(ctx context.Context, d Delivery) error {
 	}
 	ended, end := context.WithCancel(context.Background())
 	t.Watcher = endWatcher(end)
-	a := mailbox.Arrival{Meta: new(message.Meta), Ticket: t, Priority: d.Priority}
-	s.readEnvelope(&d.Message, a.Meta)
+	a := mailbox.Arrival{Meta: s.withEnvelope(nil, d.ID(), &d.Message), Ticket: t, Priority: d.Priority}
 	switch err := post(ctx, handler.Mailbox(), d.Value, a); {
 	case errors.Is(err, mailbox.ErrRemembered):
 		handler.Mailbox().TurnAway(d.Value, a, err)

@@ -67,10 +67,9 @@ func (h letterHost) Replay(ctx context.Context, l *deadletter.DeadLetter, resend
 
 func (s *System) reopen(l *deadletter.DeadLetter, find func(string) (*registry.Wire, error)) (any, *message.Meta, error) {
 	msg, received, err := s.letters.Reopen(l, find)
-	meta := &message.Meta{ID: l.ID, Source: l.Source, Key: l.Key, Sender: l.Sender, Headers: message.HeadersOf(l.Headers)}
-	s.propagator.Extract(meta)
+	meta := s.withEnvelope(nil, l.ID, &transport.Message{Source: l.Source, Key: l.Key, Sender: l.Sender, Headers: message.HeadersOf(l.Headers)})
 	if received != nil {
-		meta.Origin = received
+		meta = meta.WithOrigin(received, nil)
 	}
 	return msg, meta, err
 }
@@ -119,7 +118,7 @@ func (s *System) DeadLetter(to transport.Address, m *transport.Message, cause er
 		}
 	}
 	meta := s.keptMeta(m)
-	meta.Headers = s.propagator.Inject(meta, true) // a letter keeps its trace there
+	meta = meta.WithHeaders(s.propagator.Inject(meta, true)) // a letter keeps its trace there
 	letters := []deadletter.DeadLetter{deadletter.New(to.Name, message.Undelivered{Message: m.Value, Meta: meta, Priority: m.Priority, Err: s.localError(cause)})}
 	l := &letters[0]
 	l.To = &to

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"reflect"
-	"slices"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/clock"
@@ -95,16 +94,11 @@ func (s *sending) begin(ctx context.Context, sys *System, opts []SendOption) err
 }
 
 func (s *sending) apply(opts []SendOption) error {
-	shared, to := s.Meta, &s.address
+	to, id, key := &s.address, "", ""
 	for i := range opts {
 		o := &opts[i]
 		if err := o.check(s.sys); err != nil {
 			return err
-		}
-		if s.Meta == shared && o.Kind == Header {
-			s.Meta = shared.CopyWithRoom()
-		} else if s.Meta == shared && (o.Kind == ID || o.Kind == ByKey) {
-			s.Meta = shared.Copy()
 		}
 		switch o.Kind {
 		case Confirm:
@@ -116,16 +110,19 @@ func (s *sending) apply(opts []SendOption) error {
 		case OnTopic:
 			to.isGiven, to.topic = true, o.Name
 		case ByKey:
-			s.Meta.Key = o.Name
+			key = o.Name
 		case ID:
-			s.Meta.ID = o.Name
+			id = o.Name
 		case Header:
-			s.Meta.Headers = append(slices.Grow(s.Meta.Headers, len(opts)-i), message.Header{Name: o.Name, Value: o.Value})
+			s.Meta = s.Meta.WithHeader(o.Name, o.Value)
 		case Priority:
 			s.Priority = o.Level
 		case After, At:
 			s.setDue(o)
 		}
+	}
+	if id != "" || key != "" {
+		s.Meta = s.Meta.WithID(id, "").WithKey(key)
 	}
 	return nil
 }

@@ -52,7 +52,7 @@ func onlyAsOwner[T any](a *Actor, h func(context.Context, T) error) func(context
 			return h(ctx, msg)
 		}
 		c := message.From(ctx)
-		if c.Meta.OwnLease() == nil && a.isStray(c) {
+		if c.Meta.Lease() == nil && a.isStray(c) {
 			if isDone, err := a.sendOn(c, msg); isDone {
 				return err
 			}
@@ -73,7 +73,7 @@ func hasWayBack(c *message.Context) bool {
 
 func (a *Actor) isStray(c *message.Context) bool {
 	t := mailbox.TicketOf(c)
-	return a.isShared() && (t == nil || t.Owner == nil) && (c.Meta == nil || !c.Meta.IsKept)
+	return a.isShared() && (t == nil || t.Owner == nil) && !c.Meta.IsKept()
 }
 
 // sendOn reports false if somebody waits for the message, and it has turned out to be for here. c then has the lease.
@@ -96,8 +96,7 @@ func (a *Actor) sendOn(c *message.Context, msg any) (isDone bool, err error) {
 	}
 	s.want, s.key, s.address.isStray = transport.AnyReply, c.Key.Name, false
 	if places, _ := s.via.Route(s.addressFor(transport.Handler, a)); len(places) == 1 && places[0].Stay != nil {
-		c.Meta = c.Meta.Copy()
-		c.Meta.Lease = places[0].Stay.Lease()
+		c.Meta = c.Meta.WithLease(places[0].Stay.Lease())
 		places[0].Stay.End()
 		return false, nil
 	}

@@ -83,7 +83,7 @@ func giveUp(legs []leg) {
 
 // findKey gives the message its key, as it would have on another node: an entity's, or else the sender's, or else the type's.
 func (s *sending) findKey(local []*Actor, msg any) (err error) {
-	s.key = s.givenKey()
+	s.key = s.Meta.Key()
 	if len(local) == 1 && local[0].kind == Entities {
 		key, err := local[0].entityKey(s.route.Wire(), msg)
 		s.key = key
@@ -96,13 +96,6 @@ func (s *sending) findKey(local []*Actor, msg any) (err error) {
 		return fmt.Errorf("mailroom: the key function of %v failed: %w", s.route.Go, err)
 	}
 	return nil
-}
-
-func (s *sending) givenKey() string {
-	if s.Meta == nil {
-		return ""
-	}
-	return s.Meta.Key
 }
 
 // addressFor returns where the message is going. local, which may be nil, takes its type in this process.
