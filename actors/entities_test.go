@@ -112,3 +112,22 @@ func TestAnEntityHasChildrenAndTimersButStillGoesIdle(t *testing.T) {
 		check.Equal(t, tr.events.All(), []string{"+child", "-child"})
 	})
 }
+
+func TestAReplayReachesTheEntityThatFailedWhateverKeyItsSenderGave(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		var ran check.Log[string]
+		ref := check.Must(actors.Entities(sys, "e", prefix, func(_ context.Context, key string) (*script[string], error) {
+			return &script[string]{receive: func(context.Context, string) error {
+				if ran.Add(key); len(ran.All()) == 1 {
+					return errBoom
+				}
+				return nil
+			}}, nil
+		}))
+		check.OK(t, ref.Tell(bg, "a", actors.ByKey("z")))
+		pass(time.Second)
+		check.Must(sys.DeadLetters().Replay(bg, actors.Filter{}))
+		pass(time.Second)
+		check.Equal(t, ran.All(), []string{"a", "a"})
+	})
+}

@@ -46,7 +46,7 @@ type settings struct {
 	tables, rows, entrants regexp.Regexp
 	seed                   uint64
 	rounds                 int
-	profile, chart         string
+	profile, allocs, chart string
 }
 
 func main() {
@@ -57,6 +57,7 @@ func main() {
 	flag.TextVar(&s.entrants, "only", all, "run only the entrants whose name matches this `regexp`; for profiles")
 	flag.Uint64Var(&s.seed, "seed", 1, "draw the sizes, senders and keys of the shapes and the remote rows from this seed")
 	flag.IntVar(&s.rounds, "rounds", 9, "how many times each entrant runs")
+	flag.StringVar(&s.allocs, "memprofile", "", "write a profile of allocations to this file")
 	flag.StringVar(&s.profile, "cpuprofile", "", "write a CPU profile to this file")
 	flag.StringVar(&s.chart, "chart", "", "draw the ratios to peers in this SVG file")
 	flag.Parse()
@@ -101,6 +102,11 @@ func (s *settings) run() error {
 			return err
 		}
 		defer pprof.StopCPUProfile()
+	}
+	if s.allocs != "" {
+		runtime.MemProfileRate = 4096
+		f := must(os.Create(s.allocs))
+		defer func() { ok(errors.Join(pprof.Lookup("allocs").WriteTo(f, 0), f.Close())) }()
 	}
 	fmt.Printf("%s %s/%s, %d cores, seed %d, median of %d rounds\n", runtime.Version(), runtime.GOOS, runtime.GOARCH, runtime.GOMAXPROCS(0), s.seed, s.rounds)
 	defer stopPostgres()

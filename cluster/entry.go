@@ -55,7 +55,7 @@ func (e *entry) read(g *group, m *transport.Message) {
 	e.record = session.RecordOf(m, &g.node.scratch)
 	e.size = int32(e.record.Size())
 	if m.Want != transport.Nothing {
-		e.waiter = &waiter{group: g, done: make(chan struct{}), deadline: m.Deadline, timeLimit: m.TimeLimit}
+		e.waiter = &waiter{group: g, deadline: m.Deadline, timeLimit: m.TimeLimit}
 	}
 }
 

@@ -21,9 +21,11 @@ import (
 	"github.com/mailroom/mailroom/cluster/internal/roster"
 	"github.com/mailroom/mailroom/cluster/internal/session"
 	"github.com/mailroom/mailroom/cluster/internal/shards"
+	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/inspect"
 	"github.com/mailroom/mailroom/internal/router"
+	"github.com/mailroom/mailroom/internal/sleep"
 )
 
 // Node is a system's place in a cluster. The system's Shutdown leaves the
@@ -41,6 +43,8 @@ type Node struct {
 
 	buffers   session.Buffers
 	spareKeys sync.Pool // of *keyState
+	sleepers  sleep.Pool
+	clock     *clock.Clock // theirs
 
 	// mu guards the rest, and all peers, sessions' sending sides, groups and entries. Neither user code nor
 	// memberlist is called with it held. Code that may have let a message move ends with unlockAndMove.
@@ -107,7 +111,7 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{
-		sys: sys, cfg: cfg, connected: make(chan struct{}), leaveOnce: once{done: make(chan struct{})}, joining: true,
+		sys: sys, cfg: cfg, clock: clock.New(), connected: make(chan struct{}), leaveOnce: once{done: make(chan struct{})}, joining: true,
 		peers: map[string]*peer{}, byName: map[string]*peer{}, lost: map[string]time.Time{}, handOverWake: make(chan struct{}, 1), lookedAt: time.Now(), claims: claims{}, dialling: map[string]bool{},
 		table: ownTable{version: 1, listeners: map[uint64]*listener{}, entities: map[string]*listener{}},
 		local: localDeliveries{unsettled: map[*localDelivery]struct{}{}},

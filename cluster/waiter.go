@@ -4,11 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/room"
+	"github.com/mailroom/mailroom/internal/sleep"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -24,14 +25,13 @@ type waiter struct {
 	admitted chan struct{} // nil if it was accepted at once
 	refusal  error
 
-	done       chan struct{} // nil if it wants no outcome
+	end        sleep.Event
 	result     transport.Result
 	err        error
 	deadline   time.Time
 	timeLimit  time.Duration  // sets the deadline at its acceptance
 	held       transport.Held // if the message is in a mailbox of this node
 	hasGivenUp bool
-	isAsleep   atomic.Bool
 	wokenBy    *sender // which waits for it to run
 }
 
@@ -81,20 +81,26 @@ func (w *waiter) Accepted(ctx context.Context, stall time.Duration) error {
 }
 
 func (w *waiter) Outcome(ctx context.Context) (transport.Result, error) {
+	return w.outcome(ctx, clock.Never)
+}
+
+func (w *waiter) OutcomeBy(ctx context.Context, until time.Time) (transport.Result, error) {
+	return w.outcome(ctx, w.group.node.clock.From(until))
+}
+
+func (w *waiter) outcome(ctx context.Context, until clock.Time) (transport.Result, error) {
 	defer w.wake()
-	w.isAsleep.Store(true)
-	select {
-	case <-w.done:
-		return w.result, w.err
-	case <-ctx.Done():
-	}
 	n := w.group.node
+	why := n.sleepers.Await(ctx, &w.end, n.clock, until, nil)
+	if why == nil {
+		return w.result, w.err
+	}
 	n.mu.Lock()
 	defer n.unlockAndMove()
 	if w.entry == nil && w.placedAt == nil {
 		return w.result, w.err
 	}
-	return transport.Result{}, w.giveUp(ctx.Err())
+	return transport.Result{}, w.giveUp(why)
 }
 
 func (w *waiter) wake() {
@@ -105,12 +111,12 @@ func (w *waiter) wake() {
 
 // finish gives it its outcome.
 func (w *waiter) finish(result transport.Result, err error) {
-	if inst := w.placedAt; inst != nil && inst.listener == nil && !w.hasGivenUp && w.isAsleep.Load() {
+	if inst := w.placedAt; inst != nil && inst.listener == nil && !w.hasGivenUp && w.end.IsAwaited() {
 		w.wokenBy = inst.peer.out
 		w.wokenBy.Waking()
 	}
 	w.result, w.err = result, err
-	close(w.done)
+	w.end.Happen().Wake()
 }
 
 // giveUp ends a request, or a kept message that can be sent again, if that has not left. Any other message goes on.

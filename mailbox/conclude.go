@@ -138,6 +138,9 @@ func (m *Mailbox[T]) undelivered(s *slot[T], cause error) message.Undelivered {
 	if s.lane != nil {
 		u.Key = s.lane.Name
 	}
+	if m.config.HasEntities { // whatever key its sender gave, since a replay goes by this
+		u.Meta = u.Meta.WithKey(u.Key)
+	}
 	return u
 }
 
@@ -193,7 +196,8 @@ func (m *Mailbox[T]) TurnAway(msg any, a Arrival, cause error) {
 		f = released
 	} else if cause != ErrRemembered { //nolint:errorlint // our own mark
 		f = released
-		if announce := m.owner.Keep([]message.Undelivered{{Message: msg, Meta: a.Meta, Err: cause}}, how); announce != nil {
+		entity, _ := m.EntityKey(msg) // whose failure may be the cause
+		if announce := m.owner.Keep([]message.Undelivered{{Message: msg, Meta: a.Meta.WithKey(entity), Err: cause}}, how); announce != nil {
 			f, result = dead, message.Outcome{Err: cause, DeadLettered: true}
 			m.mu.Lock()
 			m.ledger.countPassing(dead)

@@ -15,6 +15,7 @@ import (
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/rate"
 	"github.com/mailroom/mailroom/internal/room"
+	"github.com/mailroom/mailroom/internal/sleep"
 	"github.com/mailroom/mailroom/supervisor"
 )
 
@@ -27,8 +28,7 @@ type Env struct {
 
 	queues   sync.Pool // of *startQueue
 	calls    sync.Pool // of *Call
-	sleepers sync.Pool // per system, since a channel cannot cross synctest bubbles
-	over     sleeper   // marks a wait that has ended
+	sleepers sleep.Pool
 }
 
 // Log must be called with no lock held, since a slog.Handler is user code.
@@ -206,7 +206,21 @@ func (m *Mailbox[T]) unlockAndAct() {
 
 // needsWorker reports whether another may start, and none is about to look for work.
 func (m *Mailbox[T]) needsWorker() bool {
-	return m.active < m.maxWorkers && m.starting == 0 && m.returning.Load() == 0 && m.state.isWorking()
+	return m.canAddWorker() && m.starting == 0 && m.returning.Load() == 0
+}
+
+func (m *Mailbox[T]) canAddWorker() bool { return m.active < m.maxWorkers && m.state.isWorking() }
+
+// unlockAndHandOver is unlockAndAct for a sender that is about to sleep.
+func (m *Mailbox[T]) unlockAndHandOver() {
+	w := m.addWorker()
+	if !w.take() {
+		w.leave()
+		return
+	}
+	w.isGiven = true
+	m.unlockAndAct()
+	m.env.start(&w.job)
 }
 
 // act returns a worker to be started, or nil.
@@ -222,6 +236,7 @@ func (m *Mailbox[T]) act() (added *worker[T]) {
 	if m.needsWorker() {
 		if at := m.nextStart(m.state.isDraining()); at == 0 {
 			added = m.addWorker()
+			m.starting++
 		} else {
 			wakeAt = min(wakeAt, at)
 		}

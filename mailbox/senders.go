@@ -35,7 +35,7 @@ func (s *sender) leaveLine(err error) {
 	if s.refused != nil && err != nil {
 		s.refused(err)
 	}
-	s.finish(err).wake()
+	s.finish(err).Wake()
 }
 
 // FreeRoom implements room.Space. It needs the lock.

@@ -44,8 +44,9 @@ func (w *worker[T]) settle(err error, panicked bool) {
 	}
 	c.Returned()
 
-	all, run := w.taken, attempt{context: c, err: err, panicked: panicked, reply: c.TakeReply()}
-	results := resultsOf(err, c)
+	var run attempt
+	run.context, run.err, run.panicked, run.reply = c, err, panicked, c.TakeReply()
+	all, results := w.taken, resultsOf(err, c)
 	for i := 0; len(w.taken) > 0; i++ {
 		if results != nil {
 			run.err = results[i]

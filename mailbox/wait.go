@@ -3,21 +3,21 @@ package mailbox
 import (
 	"context"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/deadlock"
 	"github.com/mailroom/mailroom/internal/message"
+	"github.com/mailroom/mailroom/internal/sleep"
 )
 
 // Waiter is a sender that waits for room, or for an outcome.
 type Waiter struct {
-	env     *Env
-	on      tracker
-	from    *message.Context        // nil if the sender is no handler
-	sleeper atomic.Pointer[sleeper] // &env.over once err is final
-	err     error
+	env  *Env
+	on   tracker
+	from *message.Context // nil if the sender is no handler
+	end  sleep.Event      // after which err is final
+	err  error
 
 	wasWatched bool // by the deadlock detector, which may still look at it
 
@@ -78,37 +78,28 @@ func (w *Waiter) isWaiting(clk *clock.Clock) bool {
 	}
 }
 
-func (w *Waiter) isOver() bool { return w.sleeper.Load() == &w.env.over }
+func (w *Waiter) isOver() bool { return w.end.HasHappened() }
 
 // finish ends the wait, and returns who is to be woken, or nil. It is called with the mailbox's lock held.
-func (w *Waiter) finish(err error) *sleeper {
+func (w *Waiter) finish(err error) *sleep.Sleeper {
 	if !w.isWitness {
 		w.err = err
 	}
-	return w.sleeper.Swap(&w.env.over)
+	return w.end.Happen()
 }
 
 // Result waits, and returns the error of the send or of its handler.
 func (w *Waiter) Result(ctx context.Context) error {
-	if w.isOver() {
-		return w.err
-	}
-	s, ok := w.env.sleepers.Get().(*sleeper)
-	if !ok {
-		s = &sleeper{woken: make(chan struct{}, 1)}
-	}
-	w.sleeper.CompareAndSwap(nil, s)
 	until := clock.Never
 	if w.limit > 0 {
 		until = w.deadline
 	}
 	var why error
-	if w.from == nil {
-		why = w.sleep(ctx, s, until, nil)
+	if w.from == nil || w.isOver() {
+		why = w.env.sleepers.Await(ctx, &w.end, w.env.Clock, until, nil)
 	} else {
-		why = w.sleepInHandler(ctx, s, until)
+		why = w.sleepInHandler(ctx, until)
 	}
-	w.env.sleepers.Put(s)
 	if why != nil {
 		return w.on.withdraw(w, why)
 	}
@@ -116,12 +107,12 @@ func (w *Waiter) Result(ctx context.Context) error {
 }
 
 // sleepInHandler shows the wait to the deadlock detector once it has lasted a while, which few do.
-func (w *Waiter) sleepInHandler(ctx context.Context, s *sleeper, until clock.Time) error {
+func (w *Waiter) sleepInHandler(ctx context.Context, until clock.Time) error {
 	detector := &w.env.Detector
 	isSuspect := detector.Suspects(w.from.Actor)
 	if !isSuspect {
 		patience := w.env.Clock.Now().Add(deadlock.Patience)
-		if err := w.sleep(ctx, s, min(until, patience), nil); err == nil || until <= patience || ctx.Err() != nil {
+		if err := w.env.sleepers.Await(ctx, &w.end, w.env.Clock, min(until, patience), nil); err == nil || until <= patience || ctx.Err() != nil {
 			return err
 		}
 	}
@@ -133,82 +124,17 @@ func (w *Waiter) sleepInHandler(ctx context.Context, s *sleeper, until clock.Tim
 	if isSuspect {
 		detector.Check()
 	}
-	return w.sleep(ctx, s, until, verdict)
-}
-
-// sleep returns nil once the wait is over, or else why it gave up.
-func (w *Waiter) sleep(ctx context.Context, s *sleeper, until clock.Time, verdict <-chan error) error {
-	done := ctx.Done()
-	for !w.isOver() {
-		if !s.wakeBy(w.env.Clock, until) {
-			return context.DeadlineExceeded
-		}
-		if done == nil && verdict == nil {
-			<-s.woken
-			continue
-		}
-		select {
-		case <-s.woken:
-		case <-done:
-			return ctx.Err()
-		case err := <-verdict:
-			return err
-		}
-	}
-	return nil
-}
-
-// sleeper is what a goroutine needs in order to wait. A wake-up is only a hint
-// to look again, so one sleeper serves wait after wait, and a late one does no harm.
-//
-// For the same reason its alarm is never stopped, and is moved only to make it
-// earlier. A run of requests with the same time limit thus touches no timer.
-type sleeper struct {
-	woken   chan struct{}
-	alarm   *time.Timer
-	alarmAt atomic.Int64 // a clock.Time; zero once it has rung
-}
-
-// wake can be called on a nil sleeper.
-func (s *sleeper) wake() {
-	if s == nil {
-		return
-	}
-	select {
-	case s.woken <- struct{}{}:
-	default:
-	}
-}
-
-// wakeBy makes sure of a wake-up no later than until. It reports false if that time has come.
-func (s *sleeper) wakeBy(clk *clock.Clock, until clock.Time) bool {
-	if at := clock.Time(s.alarmAt.Load()); until == clock.Never || at != 0 && at <= until {
-		return true
-	}
-	left := clk.Until(until)
-	if left <= 0 {
-		return false
-	}
-	s.alarmAt.Store(int64(until))
-	if s.alarm != nil {
-		s.alarm.Reset(left)
-		return true
-	}
-	s.alarm = time.AfterFunc(left, func() {
-		s.alarmAt.Store(0)
-		s.wake()
-	})
-	return true
+	return w.env.sleepers.Await(ctx, &w.end, w.env.Clock, until, verdict)
 }
 
 // lock is that of a mailbox. It wakes a sender only once it is free, since that takes longer than all else that is done with it.
 type lock struct {
 	sync.Mutex
-	toWake *sleeper
+	toWake *sleep.Sleeper
 }
 
-func (l *lock) wakeSoon(s *sleeper) {
-	l.toWake.wake()
+func (l *lock) wakeSoon(s *sleep.Sleeper) {
+	l.toWake.Wake()
 	l.toWake = s
 }
 
@@ -219,5 +145,5 @@ func (l *lock) Unlock() {
 		l.toWake = nil
 	}
 	l.Mutex.Unlock()
-	s.wake()
+	s.Wake()
 }

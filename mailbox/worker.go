@@ -26,6 +26,7 @@ type worker[T any] struct {
 	batch      []T
 	spare      []message.Context
 	isHandling bool
+	isGiven    bool
 }
 
 func (m *Mailbox[T]) addWorker() *worker[T] {
@@ -39,12 +40,18 @@ func (m *Mailbox[T]) addWorker() *worker[T] {
 	}
 	m.workers = w
 	m.active++
-	m.starting++
 	return w
 }
 
 func (w *worker[T]) run() {
 	m := w.mailbox
+	if w.isGiven {
+		w.isGiven = false
+		if w.work(true) {
+			w.leave()
+		}
+		return
+	}
 	m.mu.Lock()
 	m.starting--
 	w.loop()
@@ -52,16 +59,18 @@ func (w *worker[T]) run() {
 
 // loop is entered with the lock held, and releases it.
 func (w *worker[T]) loop() {
-	if w.work() {
+	if w.work(false) {
 		w.leave()
 	}
 }
 
 // work reports false if rescue has taken over.
-func (w *worker[T]) work() (isFinished bool) {
+func (w *worker[T]) work(hasTaken bool) (isFinished bool) {
 	defer w.rescue()
-	for w.take() {
-		w.mailbox.unlockAndAct()
+	for ; hasTaken || w.take(); hasTaken = false {
+		if !hasTaken {
+			w.mailbox.unlockAndAct()
+		}
 		w.isHandling = true
 		err := guard.Checked(w.handle())
 		w.isHandling = false

@@ -121,6 +121,13 @@ type Sending interface {
 	Outcome(ctx context.Context) (Result, error)
 }
 
+// TimedSending is a Sending that keeps a time limit more cheaply than a context does.
+type TimedSending interface {
+	Sending
+	// OutcomeBy is Outcome with a context whose deadline is until.
+	OutcomeBy(ctx context.Context, until time.Time) (Result, error)
+}
+
 // Listener is an endpoint that is being listened on.
 type Listener interface {
 	// SetTypes changes the endpoint's types.
@@ -217,7 +224,7 @@ type InstantReceipt interface {
 }
 
 // LendingReceipt is the Receipt of a message whose Body is valid only until Deliver returns.
-// Most messages succeed at their first attempt, and never need it again.
+// Most messages succeed at their first attempt, and never need it again. Likewise, its Settle does not keep a reply.
 type LendingReceipt interface {
 	Receipt
 	// Payload returns a copy, unless the mailbox's part has ended.

@@ -53,6 +53,7 @@ type Lease struct {
 	term      *Term
 	onFree    func()
 	isGivenUp atomic.Bool
+	alone     Meta // that has only the lease
 
 	mu   sync.Mutex
 	keys map[string]int // that have entities
@@ -61,7 +62,9 @@ type Lease struct {
 // NewLease returns one that calls onFree, unless that is nil, once it has been given up and its entities have stopped.
 // onFree must not block. The epoch must be above that of any earlier lease on those keys, in any process.
 func NewLease(epoch uint64, term *Term, onFree func()) *Lease {
-	return &Lease{epoch: epoch, term: term, onFree: onFree}
+	l := &Lease{epoch: epoch, term: term, onFree: onFree}
+	l.alone.fact = l
+	return l
 }
 
 // GiveUp lets no more messages start under the lease. Those that are running go on.

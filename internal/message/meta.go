@@ -95,6 +95,8 @@ func (m *Meta) WithTrace(t *Trace) *Meta {
 func (m *Meta) WithLease(l *Lease) *Meta {
 	if l == m.Lease() {
 		return m
+	} else if m == nil {
+		return &l.alone
 	}
 	return &Meta{l, m}
 }

@@ -137,7 +137,8 @@ func (p *Process) Report(add func(*StopResult)) {
 	for ; p != nil; p = p.parent {
 		p.mu.Lock()
 		if x := p.more; x != nil && x.stop != nil && !x.hasEnded {
-			add(&x.stop.result)
+			x.stop.result = cmp.Or(x.stop.result, new(StopResult))
+			add(x.stop.result)
 		}
 		p.mu.Unlock()
 	}
@@ -159,8 +160,8 @@ func (p *Process) reportHook(what string, err error) {
 func (p *Process) stopResult() *StopResult {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	r := &p.more.stop.result
-	if len(r.Stuck)+len(r.Letters)+len(r.Errs) == 0 {
+	r := p.more.stop.result
+	if r == nil || len(r.Stuck)+len(r.Letters)+len(r.Errs) == 0 {
 		return nil
 	}
 	result := *r

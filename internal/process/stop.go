@@ -16,7 +16,7 @@ type stopping struct {
 	isInherited bool               // it is part of the parent's stop or restart
 	grace       *time.Timer        // aborts a stop that no caller waits for
 	interrupt   context.CancelFunc // see StopContext
-	result      StopResult
+	result      *StopResult        // nil while all is well
 }
 
 // Stop drains and stops the actor and its children, and cuts that short when ctx ends.

@@ -34,24 +34,29 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 		in, origin, arrival.Ticket, held = &f.inbound, f, &f.Ticket, f
 	}
 	in.actor, in.receipt, in.origin, in.serial = a, receipt, m.Origin, m.Serial
-	arrival.Meta = a.System().withEnvelope(arrival.Meta.WithOrigin(origin, &in.meta), m.GivenID, m)
-
-	box := a.Mailbox()
 	msg, err := in.decode(&m.Payload)
 	if f != nil && f.received != nil {
 		f.received.Wire = in.wire
 	}
-	if err != nil || m.Unreadable != nil {
-		box.TurnAway(registry.ReceivedOf(arrival.Meta).Payload, arrival, cmp.Or(m.Unreadable, err))
-		return nil, nil
-	}
-	if a.kind == Entities {
-		if arrival.Meta, err = in.withLease(arrival.Meta, m, msg); err != nil && !errors.Is(err, sentinel.ErrInvalid) {
+	key, unreadable := "", cmp.Or(m.Unreadable, err)
+	if a.kind == Entities && unreadable == nil {
+		var lease *message.Lease
+		if key, lease, err = in.findEntity(m, msg); err != nil && !errors.Is(err, sentinel.ErrInvalid) {
 			return nil, err
 		}
+		arrival.Meta = arrival.Meta.WithLease(lease)
 	}
-	if m.Want == transport.Reply {
-		err = cmp.Or(err, a.checkRequest(m, arrival.Meta.Key()))
+	arrival.Meta = a.System().withEnvelope(arrival.Meta.WithOrigin(origin, &in.meta), m.GivenID, m)
+	if key == "" { // or the mailbox finds it
+		arrival.Meta = arrival.Meta.WithKey(m.Key)
+	}
+
+	box := a.Mailbox()
+	if unreadable != nil {
+		box.TurnAway(registry.ReceivedOf(arrival.Meta).Payload, arrival, unreadable)
+		return nil, nil
+	} else if m.Want == transport.Reply {
+		err = cmp.Or(err, a.checkRequest(m, key))
 	}
 	switch {
 	case err != nil && (m.Want == transport.Reply || m.Want == transport.Outcome):
@@ -75,29 +80,26 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 	return nil, nil
 }
 
-// withLease gives a message for Entities its key and its lease. An ErrInvalid says that it can run nowhere.
-func (in *inbound) withLease(meta *message.Meta, m *transport.Message, msg any) (*message.Meta, error) {
-	key, err := in.actor.entityKey(in.wire, msg)
+// findEntity returns the key and lease of a message for Entities. An ErrInvalid says that it can run nowhere.
+func (in *inbound) findEntity(m *transport.Message, msg any) (key string, lease *message.Lease, err error) {
+	key, err = in.actor.entityKey(in.wire, msg)
 	leased, isLeased := in.receipt.(transport.LeasedReceipt)
 	switch {
 	case errors.Is(err, sentinel.ErrInvalid):
-		return meta, err
+		return "", nil, err
 	case key == "": // the mailbox says what is wrong
-		return meta, nil
+		return "", nil, nil
 	case key != m.Key && m.Key != "" && m.KeyIsFinal:
-		return meta, sentinel.Invalidf("two nodes take a %s for different entities of %q, %q and %q", m.Type, in.actor.Name(), m.Key, key)
+		return "", nil, sentinel.Invalidf("two nodes take a %s for different entities of %q, %q and %q", m.Type, in.actor.Name(), m.Key, key)
 	case key != m.Key && m.Key != "" && !m.Durable:
-		return meta, &transport.MovedError{Key: key}
+		return "", nil, &transport.MovedError{Key: key}
 	case !isLeased:
-		return meta, nil
-	case key != m.Key:
-		meta = meta.WithKey(key)
+		return key, nil, nil
 	}
-	lease := leased.Lease(key)
-	if lease == nil {
-		return meta, &transport.MovedError{Key: key}
+	if lease = leased.Lease(key); lease == nil {
+		err = &transport.MovedError{Key: key}
 	}
-	return meta.WithLease(lease), nil
+	return key, lease, err
 }
 
 // checkRequest returns why the actor must not be given a request.
@@ -119,12 +121,12 @@ func post(ctx context.Context, box mailbox.Untyped, msg any, a mailbox.Arrival) 
 	return err
 }
 
-// withEnvelope adds to meta what came with a message.
+// withEnvelope adds to meta what came with a message, but for its key.
 func (s *System) withEnvelope(meta *message.Meta, id string, m *transport.Message) *message.Meta {
 	if m.Redelivered {
 		meta = meta.AsRedelivered()
 	}
-	return meta.WithID(id, m.Source).WithSender(m.Sender).WithHeaders(m.Headers).WithTrace(s.propagator.Extract(m.Headers, m.Trace)).WithKey(m.Key)
+	return meta.WithID(id, m.Source).WithSender(m.Sender).WithHeaders(m.Headers).WithTrace(s.propagator.Extract(m.Headers, m.Trace))
 }
 
 func (in *inbound) decode(p *transport.Payload) (any, error) {

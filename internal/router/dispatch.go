@@ -110,10 +110,10 @@ func (s *sending) addKeyAndLease(l *leg) {
 	if l.stay != nil {
 		lease = l.stay.Lease()
 	}
-	if s.key != s.Meta.Key() {
+	s.Meta = s.Meta.WithLease(lease)
+	if l.to.kind != Entities && s.key != s.Meta.Key() { // the mailbox of those finds it
 		s.Meta = s.Meta.WithKey(s.key)
 	}
-	s.Meta = s.Meta.WithLease(lease)
 }
 
 func (s *sending) postAny(to *Actor, msg any) (*mailbox.Waiter, error) {
@@ -169,17 +169,26 @@ func (s *sending) awaitOutcome(ctx context.Context, l *leg) {
 	if l.err != nil || l.sending == nil || l.copy != nil || s.want == transport.Nothing {
 		return
 	}
-	if _, isLimited := ctx.Deadline(); !isLimited {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, s.sys.env.Clock.Calendar(s.acceptedAt.Add(s.timeLimit())))
-		defer cancel()
-	}
 	var result transport.Result
-	result, l.err = l.sending.Outcome(ctx)
+	result, l.err = s.outcomeOf(ctx, l.sending)
 	s.replied = result.Reply
 	if result.Err != nil && s.want != transport.Settlement {
 		l.err = s.sys.types.DecodeError(result.Err)
 	}
+}
+
+// outcomeOf waits until ctx's deadline or, if it has none, for the type's time limit.
+func (s *sending) outcomeOf(ctx context.Context, sent transport.Sending) (transport.Result, error) {
+	if _, isLimited := ctx.Deadline(); isLimited {
+		return sent.Outcome(ctx)
+	}
+	until := s.sys.env.Clock.Calendar(s.acceptedAt.Add(s.timeLimit()))
+	if timed, ok := sent.(transport.TimedSending); ok {
+		return timed.OutcomeBy(ctx, until)
+	}
+	ctx, cancel := context.WithDeadline(ctx, until)
+	defer cancel()
+	return sent.Outcome(ctx)
 }
 
 // reroute gives another node the message that a stopping actor of this one has refused.

@@ -53,11 +53,16 @@ func (s *System) buffer() *[]byte {
 	return new([]byte)
 }
 
+// recycle can be given nil.
+func (s *System) recycle(buffer *[]byte) {
+	if buffer != nil && cap(*buffer) <= maxRecycled {
+		s.buffers.Put(buffer)
+	}
+}
+
 // recycle is called once every leg has started.
 func (s *sending) recycle() {
-	if s.buffer != nil && cap(*s.buffer) <= maxRecycled {
-		s.sys.buffers.Put(s.buffer)
-	}
+	s.sys.recycle(s.buffer)
 	s.buffer = nil
 }
 

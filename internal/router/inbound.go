@@ -29,14 +29,13 @@ type followed struct {
 	received *registry.Received // nil if its receipt only lends the body
 	want     transport.Want
 	carried  mailbox.Carried
-	history  supervisor.History
 }
 
 var _ transport.WatchedHeld = (*followed)(nil)
 
 func (a *Actor) newFollowed(m *transport.Message, receipt transport.Receipt, isLent bool) *followed {
 	f := new(followed)
-	f.Ticket.Sink, f.Carried, f.History = f, &f.carried, &f.history
+	f.Ticket.Sink, f.Carried = f, &f.carried
 	f.want, f.IsRequest = m.Want, m.Want == transport.Reply
 	f.carried = mailbox.Carried{
 		Waited: m.Waited, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
@@ -47,8 +46,7 @@ func (a *Actor) newFollowed(m *transport.Message, receipt transport.Receipt, isL
 		f.carried.Deadline = m.Deadline
 	}
 	if m.Attempts > 0 || m.Durable { // a requester wants its error, and not minutes of retries
-		f.history.Attempts, f.history.Durable = m.Attempts, m.Durable && !f.IsRequest
-		f.history.DefaultAttempts, f.history.DefaultWait = m.Retry.Attempts, m.Retry.Wait
+		f.History = &supervisor.History{Attempts: m.Attempts, Durable: m.Durable && !f.IsRequest, DefaultAttempts: m.Retry.Attempts, DefaultWait: m.Retry.Wait}
 	}
 	if !isLent {
 		f.received = &registry.Received{Payload: m.Payload}
@@ -110,21 +108,28 @@ func (in *inbound) settle(ctx context.Context, o message.Outcome, reply *transpo
 }
 
 func (f *followed) Settle(ctx context.Context, o message.Outcome) error {
-	var reply *transport.Payload
-	if o.Err == nil && (f.want == transport.Reply || f.want == transport.AnyReply && o.Replied) {
-		reply, o.Err = f.encodeReply(&f.actor.System().types, o)
+	if o.Err != nil || f.want != transport.Reply && (f.want != transport.AnyReply || !o.Replied) {
+		return f.settle(ctx, o, nil)
 	}
+	var buffer *[]byte
+	if f.received == nil {
+		buffer = f.actor.System().buffer()
+		defer f.actor.System().recycle(buffer)
+	}
+	var reply *transport.Payload
+	reply, o.Err = f.encodeReply(o, buffer)
 	return f.settle(ctx, o, reply)
 }
 
-func (in *inbound) encodeReply(types *registry.Registry, o message.Outcome) (*transport.Payload, error) {
+func (in *inbound) encodeReply(o message.Outcome, buffer *[]byte) (*transport.Payload, error) {
 	switch {
 	case !o.Replied:
 		return nil, registry.Refusal{Err: in.actor.errNoReply()}
 	case o.Reply == nil:
 		return new(transport.Payload), nil
 	}
-	p, err := in.actor.System().Route(reflect.TypeOf(o.Reply)).Wire().Encode(o.Reply, nil, types.MaxSize, nil)
+	sys := in.actor.System()
+	p, err := sys.Route(reflect.TypeOf(o.Reply)).Wire().Encode(o.Reply, nil, sys.types.MaxSize, buffer)
 	if err != nil {
 		return nil, registry.Refusal{Err: err}
 	}

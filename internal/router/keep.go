@@ -132,7 +132,7 @@ func (s *System) Forward(ctx context.Context, to transport.Address, m *transport
 
 // keptMeta returns that of a message which a transport has kept.
 func (s *System) keptMeta(m *transport.Message) *message.Meta {
-	meta := s.withEnvelope(nil, m.ID(), m)
+	meta := s.withEnvelope(nil, m.ID(), m).WithKey(m.Key)
 	if m.ContentType != "" && m.Value != nil {
 		meta = meta.WithOrigin(&registry.Received{Payload: m.Payload, Wire: s.types.WireOf(m.Value)}, nil)
 	}
@@ -206,7 +206,7 @@ func (s *System) Call(ctx context.Context, d Delivery) error {
 	}
 	ended, end := context.WithCancel(context.Background())
 	t.Watcher = endWatcher(end)
-	a := mailbox.Arrival{Meta: s.withEnvelope(nil, d.ID(), &d.Message), Ticket: t, Priority: d.Priority}
+	a := mailbox.Arrival{Meta: s.withEnvelope(nil, d.ID(), &d.Message).WithKey(d.Key), Ticket: t, Priority: d.Priority}
 	switch err := post(ctx, handler.Mailbox(), d.Value, a); {
 	case errors.Is(err, mailbox.ErrRemembered):
 		handler.Mailbox().TurnAway(d.Value, a, err)

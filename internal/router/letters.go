@@ -67,7 +67,7 @@ func (h letterHost) Replay(ctx context.Context, l *deadletter.DeadLetter, resend
 
 func (s *System) reopen(l *deadletter.DeadLetter, find func(string) (*registry.Wire, error)) (any, *message.Meta, error) {
 	msg, received, err := s.letters.Reopen(l, find)
-	meta := s.withEnvelope(nil, l.ID, &transport.Message{Source: l.Source, Key: l.Key, Sender: l.Sender, Headers: message.HeadersOf(l.Headers)})
+	meta := s.withEnvelope(nil, l.ID, &transport.Message{Source: l.Source, Sender: l.Sender, Headers: message.HeadersOf(l.Headers)}).WithKey(l.Key)
 	if received != nil {
 		meta = meta.WithOrigin(received, nil)
 	}
