@@ -70,8 +70,8 @@ func (m *Mailbox[T]) Post(msg T, a *Arrival) (wait *Waiter, err error) {
 	}
 	if lack != room.None {
 		wait = m.addSender(msg, a, lack)
-	} else if t := a.Ticket; t != nil && t.phase == ready && t.waiters != nil && m.canAddWorker() && m.ready.len() == 1 {
-		m.unlockAndHandOver()
+	} else if t := a.Ticket; t != nil && t.waiters != nil && m.ready.len() == 1 && m.canAddWorker() {
+		m.unlockAndGive()
 		return nil, nil
 	}
 	m.unlockAndAct()

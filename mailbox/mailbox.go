@@ -211,16 +211,13 @@ func (m *Mailbox[T]) needsWorker() bool {
 
 func (m *Mailbox[T]) canAddWorker() bool { return m.active < m.maxWorkers && m.state.isWorking() }
 
-// unlockAndHandOver is unlockAndAct for a sender that is about to sleep.
-func (m *Mailbox[T]) unlockAndHandOver() {
-	w := m.addWorker()
-	if !w.take() {
-		w.leave()
-		return
+// unlockAndGive is unlockAndAct for a sender that is about to sleep, if only one message is ready. It gives
+// that to a new worker, which runs next on the sender's core, so that another core need not fetch it.
+func (m *Mailbox[T]) unlockAndGive() {
+	if w := m.addWorker(); w.takeOrLeave() {
+		w.isGiven = true
+		m.env.start(&w.job)
 	}
-	w.isGiven = true
-	m.unlockAndAct()
-	m.env.start(&w.job)
 }
 
 // act returns a worker to be started, or nil.

@@ -22,11 +22,10 @@ type worker[T any] struct {
 	isDisowned bool         // a stop has run out of time, and taken its messages
 
 	// Its own:
-	current    slot[T]
-	batch      []T
-	spare      []message.Context
-	isHandling bool
-	isGiven    bool
+	current slot[T]
+	batch   []T
+	spare   []message.Context
+	isGiven bool // its first message, by the sender
 }
 
 func (m *Mailbox[T]) addWorker() *worker[T] {
@@ -44,52 +43,54 @@ func (m *Mailbox[T]) addWorker() *worker[T] {
 }
 
 func (w *worker[T]) run() {
-	m := w.mailbox
-	if w.isGiven {
+	if m := w.mailbox; w.isGiven {
 		w.isGiven = false
-		if w.work(true) {
-			w.leave()
-		}
-		return
-	}
-	m.mu.Lock()
-	m.starting--
-	w.loop()
-}
-
-// loop is entered with the lock held, and releases it.
-func (w *worker[T]) loop() {
-	if w.work(false) {
-		w.leave()
+		w.work()
+	} else {
+		m.mu.Lock()
+		m.starting--
+		w.goOn()
 	}
 }
 
-// work reports false if rescue has taken over.
-func (w *worker[T]) work(hasTaken bool) (isFinished bool) {
-	defer w.rescue()
-	for ; hasTaken || w.take(); hasTaken = false {
-		if !hasTaken {
-			w.mailbox.unlockAndAct()
+// goOn is entered with the lock held, and releases it.
+func (w *worker[T]) goOn() {
+	if w.takeOrLeave() {
+		w.work()
+	}
+}
+
+// work runs what the worker has taken, and then all else that it can take.
+func (w *worker[T]) work() {
+	isHandling := false
+	defer func() {
+		if isHandling {
+			go w.rescue(guard.Recovered(recover()))
 		}
-		w.isHandling = true
+	}()
+	for hasTaken := true; hasTaken; hasTaken = w.takeOrLeave() {
+		isHandling = true
 		err := guard.Checked(w.handle())
-		w.isHandling = false
+		isHandling = false
 		w.settle(err, false)
 	}
-	return true
 }
 
 // rescue carries on after a panic or runtime.Goexit in the handler. The second cannot be
 // stopped, so both go on in a new goroutine; and no message pays for a defer of its own.
-func (w *worker[T]) rescue() {
-	if w.isHandling {
-		w.isHandling = false
-		err := guard.Recovered(recover())
-		go func() {
-			w.settle(err, true)
-			w.loop()
-		}()
+func (w *worker[T]) rescue(err error) {
+	w.settle(err, true)
+	w.goOn()
+}
+
+// takeOrLeave is entered with the lock held, and releases it. If it reports false, the worker is no longer this mailbox's.
+func (w *worker[T]) takeOrLeave() (hasTaken bool) {
+	m := w.mailbox
+	if hasTaken = w.take(); !hasTaken {
+		w.leave()
 	}
+	m.unlockAndAct()
+	return hasTaken
 }
 
 // take finds the next work, with the lock held.
@@ -208,7 +209,6 @@ func (w *worker[T]) runningContext() *message.Context {
 	return w.context
 }
 
-// leave is entered with the lock held, and releases it.
 func (w *worker[T]) leave() {
 	m := w.mailbox
 	if w.prev == nil {
@@ -223,7 +223,6 @@ func (w *worker[T]) leave() {
 	m.hasChanged = m.hasChanged || m.workers == nil
 	w.mailbox, w.prev, w.next, w.isDisowned = nil, nil, nil, false
 	m.pools.workers.Put(w)
-	m.unlockAndAct()
 }
 
 // workerOf returns the worker whose handler was given c, or nil.
