@@ -17,6 +17,10 @@ import (
 
 // Under the race detector, two cores cannot keep 2,450 sessions alive.
 func TestFiftyNodesConverge(t *testing.T) {
+	if testing.Short() {
+		t.Skip("its 2,450 sessions take a quarter of a minute")
+	}
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := newCluster(t)
 		var heard atomic.Int64

@@ -74,31 +74,51 @@ func (l *line[T]) grow() *slot[T] {
 	return l.back()
 }
 
+// maxChain is how many chunks go to the pool together, since to get one from another core takes as long as several sends.
+const maxChain = 8
+
+// extend adds a chunk. Those that are chained to it stay behind the tail until they are needed.
 func (l *line[T]) extend(spare *sync.Pool) {
-	next := fromPool[chunk[T]](spare)
 	if l.tail == nil {
-		l.head = next
-	} else {
-		clear(next.slots[:]) // a worker had it last; this fetches it all at once, and not a slot at a time under the lock
-		l.tail.next = next
+		l.head = fromPool[chunk[T]](spare)
+		l.head.cutChain(spare) // most lines stay short
+		l.tail, l.end = l.head, 0
+		return
+	} else if l.tail.next == nil {
+		l.tail.next = fromPool[chunk[T]](spare)
 	}
-	l.tail, l.end = next, 0
+	l.tail, l.end = l.tail.next, 0
+	clear(l.tail.slots[:]) // a worker had it last; this fetches it all at once, and not a slot at a time
+}
+
+func (c *chunk[T]) cutChain(spare *sync.Pool) {
+	if rest := c.next; rest != nil {
+		c.next = nil
+		spare.Put(rest)
+	}
 }
 
 // drop removes n slots from the front.
 func (l *line[T]) drop(n int, spare *sync.Pool) {
+	used, chained := l.head, 0
 	for l.length -= n; n > 0; {
 		step := min(n, chunkSize-int(l.first))
 		clear(l.head.slots[l.first:][:step])
 		l.first += uint32(step)
 		n -= step
-		if used := l.head; l.first == chunkSize || n == 0 && l.length == 0 {
-			l.head, l.first, used.next = used.next, 0, nil
+		switch last := l.head; {
+		case n == 0 && l.length == 0:
+			*l = line[T]{}
+			last.cutChain(spare)
 			spare.Put(used)
+		case l.first == chunkSize:
+			l.head, l.first = last.next, 0
+			if chained++; chained == maxChain || n < chunkSize {
+				last.next = nil
+				spare.Put(used)
+				used, chained = l.head, 0
+			}
 		}
-	}
-	if l.length == 0 {
-		l.tail, l.end = nil, 0
 	}
 }
 

@@ -35,7 +35,7 @@ func (m *Mailbox[T]) lineUp(s *slot[T]) {
 func (m *Mailbox[T]) makeReady(s *slot[T], goesLast bool) {
 	s.ticket.enter(ready)
 	if line := &m.ready.line; goesLast && (line.length == 0 || line.back().rank>>seqBits <= s.rank>>seqBits) {
-		if line.isFull() {
+		if line.isFull() { // as push, which is too large to be inlined
 			line.extend(&m.pools.chunks)
 		}
 		line.grow().set(s)

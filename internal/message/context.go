@@ -215,7 +215,12 @@ func (c *Context) Value(key any) any {
 		}
 	}
 	if t := c.Meta.Trace(); t != nil {
-		return t.value(key)
+		if v := t.value(key); v != nil {
+			return v
+		}
+	}
+	if key == spanKey {
+		return c // which is no span; see [Propagator.MayCarry]
 	}
 	return nil
 }

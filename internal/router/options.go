@@ -78,10 +78,10 @@ type address struct {
 // begin reads a send's context and options.
 func (s *sending) begin(ctx context.Context, sys *System, opts []SendOption) error {
 	s.sys = sys
-	if ctx != context.Background() {
-		if err := ctx.Err(); err != nil {
-			return fmt.Errorf("mailroom: the message was not sent: %w", err)
-		}
+	if err := ctx.Err(); err != nil {
+		return fmt.Errorf("mailroom: the message was not sent: %w", err)
+	}
+	if _, isHandlers := ctx.(*message.Context); isHandlers || sys.propagator.MayCarry(ctx) {
 		if c := message.From(ctx); sys.tree.Own(c) != nil {
 			s.From, s.Meta = c, process.Of(c).AsSender()
 		}
