@@ -35,11 +35,11 @@ type entity struct {
 	isInUse  bool   // by a message that is not its own timer's or watch's
 	isQueued bool   // in the idle heap
 
+	lease *message.Lease // nil if no other process could run it
 	Process
 	first Incarnation // beside the rest, since a message reads both; another is made only if create has failed
 	set   *EntitySet
 	key   *message.Key
-	lease *message.Lease // nil if no other process could run it
 
 	isForgotten atomic.Bool // it has ended, though code that was stuck may still run
 }
@@ -194,7 +194,7 @@ func (e *entity) buildFor(c *message.Context) (err error) {
 func (e *entity) becomeIdle() {
 	e.mu.Lock()
 	if e.isInUse {
-		e.usedAt, e.usedIn = e.now(), e.key.Turn
+		e.usedAt, e.usedIn = e.now(), e.handler.Key.Turn
 	}
 	wasQueued, last := e.isQueued, use{e.usedAt, e.usedIn}
 	e.handler, e.isInUse, e.isQueued = nil, false, true

@@ -18,8 +18,8 @@ import (
 // Incarnation is one life of an actor, from create to the stop hook. Its children,
 // timers and watches end with it. It is the [message.Actor] of its handlers' contexts.
 type Incarnation struct {
-	process  *Process
 	state    any
+	process  *Process
 	lifetime message.Cancellation
 	asSender atomic.Pointer[message.Meta]
 

@@ -57,20 +57,19 @@ type Receiver interface {
 // Code that changes it ends with unlockAndAct. No goroutine holds the locks of two processes.
 // Its mailbox's lock may be taken with its own held, and never the other way round.
 type Process struct {
-	mu  sync.Mutex
-	def *Definition
-
+	mu       sync.Mutex
+	current  *Incarnation // nil between a teardown and the next build
+	more     *extras      // made on first use
 	isPaused bool
 	isHalted bool          // it starts no more messages, and is stopping
 	isClosed bool          // it accepts no more messages or children
 	stirs    atomic.Uint32 // counts the times that a draining process at or below it had work again
 
-	current    *Incarnation     // nil between a teardown and the next build
+	def        *Definition
+	entity     *entity
 	control    *message.Context // the lifecycle work that has the actor to itself
 	parent     *Process
 	prev, next *Process // its siblings, guarded by the parent's lock
-	entity     *entity
-	more       *extras // made on first use
 }
 
 // extras is what most actors seldom need. To keep it apart keeps them small.
