@@ -55,10 +55,10 @@ func withText[F ~string](m *Meta, text F) *Meta {
 	return with(m, text)
 }
 
-// latest returns the zero F if m has no such fact.
-func latest[F any](m *Meta) (fact F) {
+// latest returns nil if m has no such fact.
+func latest[F any](m *Meta) (fact *F) {
 	for ok := false; m != nil && !ok; m = m.rest {
-		fact, ok = m.fact.(F)
+		fact, ok = m.fact.(*F)
 	}
 	return fact
 }
@@ -115,20 +115,27 @@ func (m *Meta) AsRedelivered() *Meta { return with(m, redelivered(true)) }
 
 // Key returns the one that it was sent with, or "".
 func (m *Meta) Key() string {
-	if k := latest[*key](m); k != nil {
+	if k := latest[key](m); k != nil {
 		return string(*k)
 	}
 	return ""
 }
 
 // Trace returns nil if it has none.
-func (m *Meta) Trace() *Trace { return latest[*Trace](m) }
+func (m *Meta) Trace() *Trace { return latest[Trace](m) }
 
 // Lease returns nil unless it is for an entity that other processes could run.
-func (m *Meta) Lease() *Lease { return latest[*Lease](m) }
+func (m *Meta) Lease() *Lease { return latest[Lease](m) }
 
 // Origin returns nil for a message that has never left this process.
-func (m *Meta) Origin() Origin { return latest[Origin](m) }
+func (m *Meta) Origin() Origin {
+	for ; m != nil; m = m.rest {
+		if o, ok := m.fact.(Origin); ok {
+			return o
+		}
+	}
+	return nil
+}
 
 // Sink returns that of its Origin, or nil.
 func (m *Meta) Sink() Sink {
