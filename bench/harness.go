@@ -14,6 +14,7 @@ type row struct {
 	name     string
 	detail   string  // its sizes, if a seed chose them
 	floor    float64 // the lowest rate that is good enough, as a multiple of the peer's or a plain send's; 0 if there is none
+	rounds   int     // the most that it runs; 0 if there is no limit
 	entrants []entrant
 }
 
@@ -51,11 +52,16 @@ func (m *meter) report(unit string, value float64) { m.samples[unit] = append(m.
 // time measures work, which returns once all of its ops have been handled.
 // The CPU time is the whole process's, so it includes the collector.
 func (m *meter) time(ops int, work func()) {
+	m.timeCounted(func() int { work(); return ops })
+}
+
+// timeCounted is time for work that knows only at its end how many ops it did.
+func (m *meter) timeCounted(work func() (ops int)) {
 	runtime.GC()
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	start, cpuBefore := time.Now(), cpuTime()
-	work()
+	ops := work()
 	elapsed, cpu := time.Since(start), cpuTime()-cpuBefore
 	runtime.ReadMemStats(&after)
 	m.report(timeUnit, float64(elapsed)/float64(ops))
@@ -93,6 +99,10 @@ func median(values []float64) float64 {
 
 // run measures the entrants in turns, and prints their figures.
 func (r row) run(rounds int) result {
+	if r.rounds > 0 && r.rounds < rounds {
+		rounds = r.rounds
+		r.detail += fmt.Sprintf("; median of %d rounds", rounds)
+	}
 	meters := make([]meter, len(r.entrants))
 	for i := range meters {
 		meters[i].samples = map[string][]float64{}

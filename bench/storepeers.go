@@ -132,9 +132,8 @@ func mailroomQueue(store *durable.Store) jobQueue {
 
 func riverQueue[Tx any](driver riverdriver.Driver[Tx], db *sql.DB, closeDB func()) jobQueue {
 	ctx, cancel := context.WithCancel(context.Background())
-	logger := slog.New(slog.DiscardHandler)
-	must(must(rivermigrate.New(driver, &rivermigrate.Config{Logger: logger})).Migrate(ctx, rivermigrate.DirectionUp, nil))
-	sender := must(river.NewClient(driver, &river.Config{Logger: logger}))
+	migrateRiver(driver)
+	sender := must(river.NewClient(driver, &river.Config{Logger: slog.New(slog.DiscardHandler)}))
 	var worker *river.Client[Tx]
 	return jobQueue{
 		send: func(j job) { must(sender.Insert(ctx, j, nil)) },
@@ -146,16 +145,26 @@ func riverQueue[Tx any](driver riverdriver.Driver[Tx], db *sql.DB, closeDB func(
 			must(sender.InsertManyFast(ctx, jobs))
 		},
 		work: func(workers int, handle func(job)) {
-			kinds := river.NewWorkers()
-			river.AddWorker(kinds, river.WorkFunc(func(_ context.Context, j *river.Job[job]) error { handle(j.Args); return nil }))
-			worker = must(river.NewClient(driver, &river.Config{
-				Logger: logger, Workers: kinds, FetchCooldown: time.Millisecond, FetchPollInterval: 5 * time.Millisecond,
-				Queues: map[string]river.QueueConfig{river.QueueDefault: {MaxWorkers: workers}},
-			}))
+			worker = riverWorker(driver, workers, func(_ context.Context, j *river.Job[job]) error { handle(j.Args); return nil })
 			ok(worker.Start(ctx))
 		},
 		stop:  func() { ok(worker.Stop(ctx)) },
 		close: func() { cancel(); closeDB() },
 		db:    db, unfinished: "SELECT count(*) FROM river_job WHERE state <> 'completed'",
 	}
+}
+
+func migrateRiver[Tx any](driver riverdriver.Driver[Tx]) {
+	migrator := must(rivermigrate.New(driver, &rivermigrate.Config{Logger: slog.New(slog.DiscardHandler)}))
+	must(migrator.Migrate(context.Background(), rivermigrate.DirectionUp, nil))
+}
+
+// riverWorker returns a client that fetches as eagerly as River allows. It has not been started.
+func riverWorker[Tx any, J river.JobArgs](driver riverdriver.Driver[Tx], workers int, work func(context.Context, *river.Job[J]) error) *river.Client[Tx] {
+	kinds := river.NewWorkers()
+	river.AddWorker(kinds, river.WorkFunc(work))
+	return must(river.NewClient(driver, &river.Config{
+		Logger: slog.New(slog.DiscardHandler), Workers: kinds, FetchCooldown: time.Millisecond, FetchPollInterval: 5 * time.Millisecond,
+		Queues: map[string]river.QueueConfig{river.QueueDefault: {MaxWorkers: workers}},
+	}))
 }
