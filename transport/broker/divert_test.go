@@ -220,3 +220,27 @@ func TestMessagesTooLargeToMoveDoNotStopTheQueue(t *testing.T) {
 	check.Says(t, letters[0].Err, "too large", "replay")
 	check.Equal(t, len(letters[0].Payload.Body), len(body))
 }
+
+// SQS makes such a letter before its retention ends.
+func TestADriversLetterFromASideQueueShowsItsMessage(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop, client := s.divertRefunds(), s.client()
+	topic := check.Must(client.Keys(t.Context(), "mailroom.waiting.*").Result())[0]
+	copied := check.Must(client.XRangeN(t.Context(), topic, "-", "+", 1).Result())[0]
+	d := broker.Delivery{Record: broker.Record{ContentType: "application/" + aCopy, Body: fmt.Append(nil, copied.Values["data"])}}
+	letter := broker.LetterFor(broker.Queue{Topic: topic, Name: "audit", Ordered: true, Sole: true}, "node", d, "0", "too old")
+	fields := []string{"data", string(letter.Body)}
+	for name, value := range letter.Headers {
+		fields = append(fields, name, value)
+	}
+	s.add("mailroom.dead", fields...)
+	check.OK(t, client.XDel(t.Context(), topic, copied.ID).Err())
+
+	l := check.Must(shop.DeadLetters().List(t.Context(), actors.Filter{}))[0]
+	r, isRefund := l.Message.(refund)
+	check.True(t, isRefund && l.Key == keyOfSale(r), "the letter has a %T with key %q", l.Message, l.Key)
+	check.Equal(t, check.Must(shop.DeadLetters().Replay(t.Context(), actors.Filter{})), 1)
+	ids := listen[sale](s.tillOfKeys(true).System, "audit")
+	check.Await(t, "the replay", func() bool { return slices.Contains(ids.All(), l.ID) })
+}

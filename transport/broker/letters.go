@@ -106,6 +106,12 @@ func (b *Broker) letterOf(r Record) transport.Letter {
 		Serial: r.Headers[SerialHeader], Actor: string(kept.GetActor()), Err: ending.GetError().Remote(ending.GetNode()),
 		Attempts: int(ending.GetAttempts()), Time: time.Unix(0, kept.GetUnixNanos()), Parked: kept.GetParked(), Message: &e.Message,
 	}
+	if b.isSide(q.Topic) { // a driver made it of the copy, which is also what a replay sends
+		copied := hold{Delivery: d}
+		copied.restore()
+		shown := b.readKept(&copied.Delivery, "")
+		shown.GivenID, l.Message = cmp.Or(shown.GivenID, e.GivenID), &shown.Message
+	}
 	l.Replay = func(ctx context.Context) error { return b.replay(ctx, q, l.Actor, e) }
 	return l
 }
