@@ -19,6 +19,9 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/internal/servertest"
 )
 
 // ErrAbsent says that PostgreSQL is not installed.
@@ -47,6 +50,17 @@ func Start(t testing.TB) *Server {
 	return s
 }
 
+// Start18 is [Start] for the PostgreSQL 18 that .ci/install adds, in place of the system's.
+func Start18(t testing.TB) *Server {
+	t.Helper()
+	home, err := filepath.EvalSymlinks(servertest.Installed(t, "postgres")) // the way to the link may be closed to its user
+	check.OK(t, err)
+	s, err := newFrom(filepath.Join(home, "bin"))
+	check.OK(t, err)
+	t.Cleanup(s.Close)
+	return s
+}
+
 // New starts a server, which the caller must Close.
 func New() (*Server, error) {
 	found, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb")
@@ -58,11 +72,15 @@ func New() (*Server, error) {
 	if len(found) == 0 {
 		return nil, ErrAbsent
 	}
+	return newFrom(filepath.Dir(found[len(found)-1]))
+}
+
+func newFrom(bin string) (*Server, error) {
 	dir, err := os.MkdirTemp("", "pg")
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{bin: filepath.Dir(found[len(found)-1]), dir: dir}
+	s := &Server{bin: bin, dir: dir}
 	if err = s.create(); err == nil {
 		err = s.Resume()
 	}
@@ -134,19 +152,21 @@ func (s *Server) Close() {
 }
 
 // NewDatabase returns the URL of an empty database.
-func (s *Server) NewDatabase() (string, error) {
+func (s *Server) NewDatabase() (string, error) { return s.newDatabaseAt(s.port) }
+
+func (s *Server) newDatabaseAt(port int) (string, error) {
 	name := fmt.Sprint("db", s.databases.Add(1))
-	return s.url(name), s.exec("CREATE DATABASE " + name)
+	return url(port, name), s.exec("CREATE DATABASE " + name)
 }
 
-func (s *Server) url(database string) string {
-	return fmt.Sprintf("postgres://postgres@127.0.0.1:%d/%s?sslmode=disable", s.port, database)
+func url(port int, database string) string {
+	return fmt.Sprintf("postgres://postgres@127.0.0.1:%d/%s?sslmode=disable", port, database)
 }
 
 func (s *Server) exec(statement string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
-	conn, err := pgx.Connect(ctx, s.url("postgres"))
+	conn, err := pgx.Connect(ctx, url(s.port, "postgres"))
 	if err != nil {
 		return err
 	}

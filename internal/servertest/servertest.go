@@ -44,12 +44,19 @@ func Find(t testing.TB, program string) string {
 // such as "kafka". If it is absent the test is skipped or fails, as with [Find].
 func ClassPath(t testing.TB, server string) string {
 	t.Helper()
+	return filepath.Join(Installed(t, server), "*")
+}
+
+// Installed returns the folder in which .ci/install has put a server. If it
+// is absent the test is skipped or fails, as with [Find].
+func Installed(t testing.TB, server string) string {
+	t.Helper()
 	folder := filepath.Join(Root(), ".bin", server)
 	_, err := os.Stat(filepath.Join(folder, "packages")) // it is written last
 	if err != nil {
 		absent(t, server)
 	}
-	return filepath.Join(folder, "*")
+	return folder
 }
 
 func absent(t testing.TB, name string) {
