@@ -26,6 +26,8 @@ type intake struct {
 	types   []string // and their aliases
 }
 
+func (in *intake) lacks(typ string) bool { return typ != "" && !slices.Contains(in.types, typ) }
+
 func (in *intake) hasMark(mark int) bool {
 	return slices.ContainsFunc(in.types, func(typ string) bool { return markOf(typ) == mark })
 }
@@ -45,9 +47,9 @@ func (t *txn) ownMarks(queue string, in *intake) (marks []int) {
 // setAside returns the claimed rows that this build can take. If there are others, it sets those
 // aside, with any that are next in the queue, so that a backlog of them costs few transactions.
 func (t *txn) setAside(queue string, in *intake, holds []*hold) []*hold {
-	waits, aside := map[string]bool{}, map[int][]any{}
+	waits, aside := map[string]bool{}, map[int][]int64{}
 	isForAnother := func(seq int64, typ string) bool {
-		if typ == "" || slices.Contains(in.types, typ) {
+		if !in.lacks(typ) {
 			return false
 		}
 		if _, known := waits[typ]; !known {
@@ -74,9 +76,7 @@ func (t *txn) setAside(queue string, in *intake, holds []*hold) []*hold {
 		isForAnother(seq, typ)
 	}
 	for mark, seqs := range aside {
-		inChunks(seqs, "?", func(seqs []any, marks string) {
-			t.exec(`UPDATE @messages SET state = 4, lease = 0, priority = ? WHERE seq IN (`+marks+`)`, append([]any{mark}, seqs...)...)
-		})
+		forList(t, seqs, `UPDATE @messages SET state = 4, lease = 0, priority = ? WHERE seq {in list}`, []any{mark}, nil)
 	}
 	t.touch(queue)
 	return holds

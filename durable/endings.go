@@ -3,8 +3,9 @@ package durable
 import (
 	"cmp"
 	"context"
-	"errors"
+	"math/bits"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -23,36 +24,64 @@ type ending struct {
 	keepFor time.Duration
 }
 
-func (e ending) needsLock() bool { return e.line != nil || e.forget != nil }
+func (e ending) needsLock() bool { return e.line != nil || e.forget != nil || e.ticket != nil }
 
-// finish deletes rows, if they still have their leases, and moves their lines on.
-func (t *txn) finish(endings []ending) {
+// finish deletes rows, if they still have their leases, and moves their lines on. Those are in its result once it has run.
+func (t *txn) finish(endings []ending) map[fence]bool {
 	if slices.ContainsFunc(endings, ending.needsLock) {
-		t.lock()
+		t.lock() // so a row that has its lease for the first statement has it for all
 	}
+	t.keepResults(endings)
 	deleted := fenced(t, endings, `DELETE FROM @messages`)
+	t.promote(endings)
+	return deleted
+}
+
+// ended does the same for a row that has been deleted or parked.
+func (t *txn) ended(e ending) {
+	e.fence = fence{}
+	t.keepResults([]ending{e})
+	t.promote([]ending{e})
+}
+
+// keepResults also forgets the IDs of the messages that failed. It passes over a row that has lost its lease, unless it names none.
+func (t *txn) keepResults(endings []ending) {
+	const ifHeld = ` FROM {rows} WHERE v.lease = 0 OR v.lease = (SELECT m.lease FROM @messages AS m WHERE m.seq = v.seq)`
+	var forgotten, results [][]any
+	var again []ending // a statement can write a row only once
+	isListed := map[string]bool{}
 	for _, e := range endings {
-		if deleted[e.fence] {
-			t.ended(e)
+		if e.ticket != nil && isListed[string(e.ticket)] {
+			again = append(again, e)
+			continue
+		} else if e.ticket != nil {
+			isListed[string(e.ticket)], t.results = true, true
+			results = append(results, []any{e.seq, e.lease, e.ticket, e.keepFor.Microseconds(), encode(e.result)})
 		}
+		if e.forget != nil {
+			forgotten = append(forgotten, []any{e.seq, e.lease, e.forget})
+		}
+	}
+	columns := []column{{"seq", number}, {"lease", number}, {"id", blob}, {"keep", number}, {"ending", blob}}
+	t.forRows(columns[:3], forgotten, `DELETE FROM @seen WHERE id `+t.among(`SELECT id`+ifHeld), nil, nil)
+	t.forRows(columns, results, `INSERT INTO @results (id, expires, ending) SELECT id, {now} + keep, ending`+ifHeld+`
+		ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, ending = excluded.ending`, nil, nil)
+	if again != nil {
+		t.keepResults(again)
 	}
 }
 
-// ended does what follows the deletion of a row.
-func (t *txn) ended(e ending) {
-	if e.line != nil && t.exec(`UPDATE @messages SET state = 4 WHERE state = 6 AND
-		seq = (SELECT min(seq) FROM @messages WHERE queue = ? AND line = ?)`, e.queue, e.line) {
-		t.touch(e.queue)
+// promote makes the first row of each ending's line ready, if that was behind another.
+func (t *txn) promote(endings []ending) {
+	var lines [][]any
+	for _, e := range endings {
+		if e.line != nil {
+			lines = append(lines, []any{e.queue, e.line})
+			t.touch(e.queue)
+		}
 	}
-	if e.forget != nil {
-		t.exec(`DELETE FROM @seen WHERE id = ?`, e.forget)
-	}
-	if e.ticket != nil {
-		t.results = true
-		t.exec(`INSERT INTO @results (id, expires, ending) VALUES (?, ?, ?)
-			ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, ending = excluded.ending`,
-			e.ticket, after(t.now, e.keepFor), encode(e.result))
-	}
+	t.forRows([]column{{"queue", text}, {"line", blob}}, lines, `UPDATE @messages SET state = 4 WHERE state = 6 AND seq `+
+		t.among(`SELECT (SELECT min(m.seq) FROM @messages AS m WHERE m.queue = v.queue AND m.line = v.line) FROM {rows}`), nil, nil)
 }
 
 // cancel ends the rows that have a ticket, whatever their state, and reports whether there were any.
@@ -85,44 +114,28 @@ type progress struct {
 	due      micros
 }
 
-func (s *Store) progress(ctx context.Context, ticket []byte) (p progress, err error) {
-	found := false
+// maxLookup is the most tickets that one query can be for.
+const maxLookup = 512
+
+// progressOf leaves out the tickets that the store has nothing under.
+func (s *Store) progressOf(ctx context.Context, tickets []any) (map[string]progress, error) {
+	size := 1 << bits.Len(uint(len(tickets)-1)) //nolint:gosec // there is one at least. Only a few sizes, so that the queries can be prepared
+	tickets = slices.Concat(tickets, slices.Repeat(tickets[:1], size-len(tickets)))
+	found, marks := map[string]progress{}, strings.Repeat(", ?", size)[2:]
 	// One statement, so that a row which is ending is seen in one place or the other.
-	err = s.read(ctx, `SELECT -1, 0, expires, ending FROM @results WHERE id = ?
-		UNION ALL SELECT state, attempts, due, NULL FROM @messages WHERE ticket = ?`, []any{ticket, ticket}, func(scan scanner) {
-		var ending []byte
-		if scan(&p.state, &p.attempts, &p.due, &ending); p.state < 0 {
+	return found, s.read(ctx, `SELECT id, -1, 0, expires, ending FROM @results WHERE id IN (`+marks+`)
+		UNION ALL SELECT ticket, state, attempts, due, NULL FROM @messages WHERE ticket IN (`+marks+`)`, slices.Concat(tickets, tickets), func(scan scanner) {
+		var p progress
+		var ticket, ending []byte
+		scan(&ticket, &p.state, &p.attempts, &p.due, &ending)
+		if _, hasRow := found[string(ticket)]; p.state < 0 && hasRow {
+			return
+		} else if p.state < 0 {
 			p.ending = new(wire.Ending)
 			if err := proto.Unmarshal(ending, p.ending); err != nil {
 				p.ending.Error = &wire.Error{Text: []byte("its stored result is damaged")}
 			}
-		} else {
-			p.ending = nil
 		}
-		found = true
+		found[string(ticket)] = p
 	})
-	if err == nil && !found {
-		err = ErrUnknownFuture
-	}
-	return p, err
-}
-
-// awaitEnding goes on through an outage, for as long as ctx lasts.
-func (s *Store) awaitEnding(ctx context.Context, ticket []byte) (*wire.Ending, error) {
-	for k := &s.keeper; ; {
-		k.mu.Lock()
-		news := subscribe(&k.results)
-		k.mu.Unlock()
-		if p, err := s.progress(ctx, ticket); p.ending != nil || errors.Is(err, ErrUnknownFuture) {
-			return p.ending, err
-		}
-		select {
-		case <-news:
-		case <-time.After(pollEvery):
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		case <-s.ctx.Done():
-			return nil, errClosed
-		}
-	}
 }

@@ -203,9 +203,11 @@ func futureWindow(p *parcel, now micros) time.Duration {
 }
 
 func (b storedBook) lookup(ctx context.Context, id string) (Future, error) {
-	p, err := b.store.progress(ctx, futureTicket([]byte(id)))
-	if err != nil {
-		return Future{}, err
+	ticket := futureTicket([]byte(id))
+	found, err := b.store.progressOf(ctx, []any{ticket})
+	p, isKnown := found[string(ticket)]
+	if err != nil || !isKnown {
+		return Future{}, cmp.Or(err, ErrUnknownFuture)
 	}
 	return b.future(p), nil
 }
@@ -226,7 +228,7 @@ func (b storedBook) future(p progress) Future {
 }
 
 func (b storedBook) wait(ctx context.Context, id string) (Future, error) {
-	ending, err := b.store.awaitEnding(ctx, futureTicket([]byte(id)))
+	ending, err := b.store.waiters.await(ctx, futureTicket([]byte(id)))
 	if err != nil {
 		return Future{}, err
 	}

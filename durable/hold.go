@@ -41,20 +41,18 @@ type fence struct{ seq, lease int64 }
 
 func (f fence) claim() fence { return f }
 
-// fenced runs an UPDATE or DELETE on the rows that still have their leases, and returns those.
+// fenced queues an UPDATE or DELETE of the rows that still have their leases. Those are in its result once it has run.
 func fenced[R interface{ claim() fence }](t *txn, rows []R, statement string, args ...any) map[fence]bool {
-	changed, byLease := map[fence]bool{}, map[int64][]any{}
+	changed, byLease := map[fence]bool{}, map[int64][]int64{}
 	for _, r := range rows {
 		f := r.claim()
 		byLease[f.lease] = append(byLease[f.lease], f.seq)
 	}
 	for lease, seqs := range byLease {
-		inChunks(seqs, "?", func(seqs []any, marks string) {
-			t.query(statement+` WHERE lease = ? AND seq IN (`+marks+`) RETURNING seq`, slices.Concat(args, []any{lease}, seqs), func(scan scanner) {
-				var seq int64
-				scan(&seq)
-				changed[fence{seq, lease}] = true
-			})
+		forList(t, seqs, statement+` WHERE lease = ? AND seq {in list} RETURNING seq`, append(slices.Clip(args), lease), func(scan scanner) {
+			var seq int64
+			scan(&seq)
+			changed[fence{seq, lease}] = true
 		})
 	}
 	return changed
@@ -143,35 +141,31 @@ func (h *hold) Release(ctx context.Context) error {
 	return nil
 }
 
-func (t *txn) record(outcomes []outcome) {
+// record returns the rows that it has deleted, once it has run.
+func (t *txn) record(outcomes []outcome) map[fence]bool {
 	var endings []ending
 	for _, o := range outcomes {
 		if o.ending != nil {
 			endings = append(endings, *o.ending)
 		}
 	}
-	t.finish(endings)
+	deleted := t.finish(endings)
 	for _, o := range outcomes {
-		h, retryAt := o.hold, after(t.now, o.wait)
+		h := o.hold
 		switch {
 		case o.ending != nil:
 		case o.deferred:
 			t.timers = true
-			t.exec(`UPDATE @messages SET state = 1, attempts = ?, crashes = 0, due = ?, lease = 0 WHERE seq = ? AND lease = ? AND state = 2`,
-				o.attempts, retryAt, h.seq, h.lease)
+			t.run(`UPDATE @messages SET state = 1, attempts = ?, crashes = 0, due = {now} + ?, lease = 0 WHERE seq = ? AND lease = ? AND state = 2`,
+				o.attempts, o.wait.Microseconds(), h.seq, h.lease)
 		default:
 			t.timers = true
 			t.touch(h.source.queue)
-			t.exec(`UPDATE @messages SET state = CASE WHEN retry_at > ? THEN 1 WHEN crashes > 1 THEN 5 ELSE 4 END, due = retry_at, lease = 0
-				WHERE seq = ? AND lease = ? AND state = 2`, t.now, h.seq, h.lease)
+			t.run(`UPDATE @messages SET state = CASE WHEN retry_at > {now} THEN 1 WHEN crashes > 1 THEN 5 ELSE 4 END, due = retry_at, lease = 0
+				WHERE seq = ? AND lease = ? AND state = 2`, h.seq, h.lease)
 		}
 	}
-}
-
-// renew extends leases, and returns the holds that have lost theirs.
-func (t *txn) renew(holds []*hold) []*hold {
-	renewed := fenced(t, holds, `UPDATE @messages SET due = ?`, t.leaseEnd())
-	return slices.DeleteFunc(slices.Clone(holds), func(h *hold) bool { return renewed[h.fence] })
+	return deleted
 }
 
 // drop forgets a hold, with the keeper's lock held.
@@ -224,7 +218,11 @@ func (k *keeper) watchLeases() {
 		}
 		// A future is looked at every time, since it may have been cancelled on another node.
 		k.renew = k.renew || slices.ContainsFunc(holds, func(h *hold) bool { return h.ticket != nil || time.Until(h.validUntil) < lease*3/4 })
-		holds = slices.DeleteFunc(holds, func(h *hold) bool { return time.Until(h.validUntil) > 0 })
+		now := time.Now()
+		if !k.soleWriterSince.IsZero() {
+			now = k.soleWriterSince
+		}
+		holds = slices.DeleteFunc(holds, func(h *hold) bool { return h.validUntil.After(now) })
 		k.mu.Unlock()
 		if subscribes && time.Since(takersRenewed) >= lease/5 {
 			takersRenewed = time.Now()

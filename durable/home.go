@@ -44,22 +44,19 @@ func (h *home) add(t *txn) {
 	t.exec(`INSERT INTO @homes (queue, holder, expires) VALUES (?, 0, 0) ON CONFLICT DO NOTHING`, h.queue)
 }
 
-// mayClaim locks the queue's home if that is this source's, or has lapsed.
-func (t *txn) mayClaim(s *source) (may bool) {
-	t.query(`SELECT holder, expires FROM @homes WHERE queue = ? {skip locked}`, []any{s.home.queue}, func(scan scanner) {
+// takeHome makes the queue's home this source's, if it has rows to claim, and the home is its own already or has lapsed.
+func (t *txn) takeHome(c *claim) (isTaken bool) {
+	h, queue := c.source.home, c.source.queue
+	t.query(`SELECT holder, {now} FROM @homes WHERE queue = ? AND (holder = ? OR expires <= {now})
+		AND (`+anySuspect+` OR EXISTS (SELECT 1 FROM @messages WHERE queue = ? AND state = 4)) {skip locked}`, []any{h.queue, h.holder, queue, queue}, func(scan scanner) {
 		var holder int64
-		var expires micros
-		scan(&holder, &expires)
-		if may = holder == s.home.holder || expires <= t.now; may {
-			seen := s.plan.home
-			seen.wasElsewhere, seen.isClaimed, seen.at = seen.wasElsewhere || holder != s.home.holder, true, t.now
-		}
+		scan(&holder, &c.home.at)
+		c.home.wasElsewhere, c.home.isClaimed, isTaken = c.home.wasElsewhere || holder != h.holder, true, true
 	})
-	return may
-}
-
-func (t *txn) keepHome(s *source) {
-	t.exec(`UPDATE @homes SET holder = ?, expires = ? WHERE queue = ?`, s.home.holder, after(t.now, homeFor), s.home.queue)
+	if isTaken {
+		t.run(`UPDATE @homes SET holder = ?, expires = {now} + ? WHERE queue = ?`, h.holder, homeFor.Microseconds(), h.queue)
+	}
+	return isTaken
 }
 
 func (p *plan) sightingOf(h *home) *sighting {
@@ -75,12 +72,13 @@ func (p *plan) sightingOf(h *home) *sighting {
 // lookAtHomes finds those that another node has taken, and keeps those in use, since a move would cancel their handlers.
 func (t *txn) lookAtHomes(p *plan) {
 	for h, seen := range p.homes {
-		switch {
-		case !p.look:
-		case !t.has(`SELECT 1 FROM @homes WHERE queue = ? AND holder = ?`, h.queue, h.holder):
-			seen.wasElsewhere = true
-		case seen.isInUse:
-			t.exec(`UPDATE @homes SET expires = ? WHERE queue = ? AND holder = ?`, after(t.now, homeFor), h.queue, h.holder)
+		t.ask(`SELECT count(*) FROM @homes WHERE queue = ? AND holder = ?`, []any{h.queue, h.holder}, func(scan scanner) {
+			var count int
+			scan(&count)
+			seen.wasElsewhere = seen.wasElsewhere || count == 0
+		})
+		if seen.isInUse {
+			t.run(`UPDATE @homes SET expires = {now} + ? WHERE queue = ? AND holder = ?`, homeFor.Microseconds(), h.queue, h.holder)
 		}
 	}
 }

@@ -2,6 +2,7 @@ package durable
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -19,6 +20,8 @@ const (
 	writeLimit    = 10 * time.Second // for a write to get into a transaction, and for that to end
 	pollEvery     = 250 * time.Millisecond
 	cleanEvery    = time.Second
+	healthBytes   = 16 << 10 // beyond a failed message, so that the write of a health check needs new pages
+	blockedPause  = 100 * time.Millisecond
 )
 
 // keeper is the one goroutine that writes. Each of its rounds is one transaction
@@ -41,7 +44,18 @@ type keeper struct {
 	draining bool
 	inRound  bool
 	changed  chan struct{} // closed at the end of a round
-	results  chan struct{} // closed when there may be new results
+
+	isFar                bool // see farRound
+	sideWriters          int
+	isSideWriterStarting bool
+
+	// No other process can take a row while a handler's transaction is the database's one writer. So
+	// no lease is given up from when that begins until the round that follows it has renewed them.
+	soleWriterSince time.Time
+	isSoleWriter    bool
+
+	fault     error // of the last write, if that failed
+	faultSize int   // of the largest message in it
 
 	// The goroutine's own:
 	nextDue, nextPoll, nextClean time.Time
@@ -50,19 +64,22 @@ type keeper struct {
 
 // write is a send, or other work, whose caller waits for the commit.
 type write struct {
-	parcel *parcel
-	work   func(*txn)
-	since  time.Time
-	done   chan error
+	parcel  *parcel
+	work    func(*txn)
+	company int // the most writes that its transaction may have
+	since   time.Time
+	done    chan error
 }
 
 func (k *keeper) init(s *Store) {
 	k.store, k.writer.store, k.wake, k.sources = s, s, make(chan struct{}, 1), map[string]*source{}
 }
 
-func (k *keeper) poke() {
+func (k *keeper) poke() { poke(k.wake) }
+
+func poke(wake chan<- struct{}) {
 	select {
-	case k.wake <- struct{}{}:
+	case wake <- struct{}{}:
 	default:
 	}
 }
@@ -71,9 +88,9 @@ func (k *keeper) poke() {
 func (k *keeper) hear() {
 	k.mu.Lock()
 	k.look = true
-	broadcast(&k.results)
 	k.mu.Unlock()
 	k.poke()
+	poke(k.store.waiters.wake)
 }
 
 func broadcast(ch *chan struct{}) {
@@ -93,7 +110,26 @@ func subscribe(ch *chan struct{}) <-chan struct{} {
 var errClosed = fmt.Errorf("%w: the store is closed", actors.ErrStopped)
 
 // commit returns once w is synced. If ctx ends first, w is not written, unless it is too late for that.
+//
+// If the database refuses a transaction for something in it, its writes try again with half the company, so
+// only the one at fault fails. One that must wait for a handler's transaction waits here, and holds up no other.
 func (k *keeper) commit(ctx context.Context, w *write) error {
+	for w.company = maxBatch; ; w.company = max(w.company/2, 1) {
+		err := k.commitOnce(ctx, w)
+		if !isOwnFault(err) || errors.Is(err, actors.ErrOutcomeUnknown) || w.company == 1 && !isBlocked(err) {
+			return err
+		} else if w.company > 1 {
+			continue
+		}
+		select {
+		case <-time.After(blockedPause):
+		case <-ctx.Done():
+			return fmt.Errorf("mailroom: nothing was stored, since an open transaction has the same ID: %w", ctx.Err())
+		}
+	}
+}
+
+func (k *keeper) commitOnce(ctx context.Context, w *write) error {
 	w.since, w.done = time.Now(), make(chan error, 1)
 	k.mu.Lock()
 	switch {
@@ -105,6 +141,7 @@ func (k *keeper) commit(ctx context.Context, w *write) error {
 		return fmt.Errorf("%w: %d sends are waiting for the store", actors.ErrMailboxFull, maxWrites)
 	}
 	k.writes = append(k.writes, w)
+	k.startSideWriter()
 	k.mu.Unlock()
 	k.poke()
 	select {
@@ -141,7 +178,7 @@ func (s *Store) do(ctx context.Context, work func(*txn)) error {
 func (k *keeper) later(work func(*txn)) {
 	k.mu.Lock()
 	if len(k.writes) < maxWrites && k.store.ctx.Err() == nil {
-		k.writes, k.renew = append(k.writes, &write{work: work, since: time.Now(), done: make(chan error, 1)}), true
+		k.writes, k.renew = append(k.writes, &write{work: work, company: maxBatch, since: time.Now(), done: make(chan error, 1)}), true
 	}
 	k.mu.Unlock()
 	k.poke()
@@ -159,7 +196,9 @@ func (k *keeper) run() {
 		case <-k.store.ctx.Done():
 			return
 		}
-		if err := k.round(); err != nil {
+		if p, err := k.round(); isOwnFault(err) && len(p.writes) > 0 {
+			k.hear()
+		} else if err != nil {
 			k.pause(err)
 		} else if k.failing {
 			k.failing = false
@@ -188,6 +227,30 @@ func (k *keeper) failWrites(err error, waited time.Duration) {
 	for len(k.writes) > 0 && time.Since(k.writes[0].since) >= waited {
 		k.writes[0].done <- err
 		k.writes = k.writes[1:]
+	}
+}
+
+// health fails while writes do, as on a full disk, where reads go on. It tries one itself, since a node that is not ready gets no more.
+func (k *keeper) health(ctx context.Context) error {
+	k.mu.Lock()
+	fault, size := k.fault, k.faultSize
+	k.mu.Unlock()
+	if fault == nil {
+		return nil
+	}
+	return k.store.do(ctx, func(t *txn) {
+		id := digest("health", nil)
+		t.run(`INSERT INTO @results (id, expires, ending) VALUES (?, 0, ?) ON CONFLICT DO NOTHING`, id, make([]byte, size+healthBytes))
+		t.run(`DELETE FROM @results WHERE id = ?`, id)
+	})
+}
+
+// setSoleWriter is called as a handler's transaction begins and ends.
+func (k *keeper) setSoleWriter(is bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.isSoleWriter = is; is && k.soleWriterSince.IsZero() {
+		k.soleWriterSince = time.Now()
 	}
 }
 
@@ -251,7 +314,7 @@ func (k *keeper) flush(ctx context.Context) error {
 				return false
 			}
 		}
-		return !k.inRound && len(k.writes) == 0
+		return !k.inRound && k.sideWriters == 0 && len(k.writes) == 0
 	})
 	if err != nil {
 		return fmt.Errorf("some outcomes were not stored, so their messages will come again: %w", err)

@@ -144,7 +144,7 @@ func (s *Store) insertInTx(ctx context.Context, tx Tx, queue string, p *parcel) 
 		due = "(" + now + ") + ?"
 		args = append(append(args, clock...), p.wait.Microseconds())
 	}
-	_, err := tx.ExecContext(ctx, s.sql(insertRows+"(?, 0, ?, NULL, ?, 0, "+due+", ?, ?)"), append(args, encode(p.stored), p.body)...)
+	_, err := tx.ExecContext(ctx, s.sql(insertRows+"VALUES (?, 0, ?, NULL, ?, 0, "+due+", ?, ?)"), append(args, encode(p.stored), p.body)...)
 	if err == nil && s.dialect.Notify != "" {
 		_, err = tx.ExecContext(ctx, s.sql(s.dialect.Notify), s.prefix+"wake")
 	}

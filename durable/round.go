@@ -8,64 +8,101 @@ import (
 
 // plan is what one round does.
 type plan struct {
-	writes         []*write
-	outcomes       []outcome
-	renewals       []*hold
-	sources        []*source
-	homes          map[*home]*sighting
-	look, clean    bool
-	claims         []*hold
-	lost           []*hold
-	news           news
-	due            time.Duration // until the next timer, if timed
-	waited         time.Duration // for the lock, before any lease was taken
-	timed, unclean bool
-	putOff         bool // its parcels were not inserted, and go in the next
+	writes   []*write
+	outcomes []outcome
+	renewals []*hold
+	claims   []*claim
+	homes    map[*home]*sighting
+
+	waiters uint64 // see [waiters.soFar]
+
+	look, clean bool
+	isDue       bool // a timer is, as far as the last round could tell
+
+	// What came of it:
+	deleted, renewed map[fence]bool
+	news             news
+	due              time.Duration // until the next timer, if timed
+	waited           time.Duration // for the lock, before any lease was taken
+	timed, unclean   bool
+	putOff           bool // its parcels were not inserted, and go in the next
 }
 
-func (k *keeper) round() error {
+func (k *keeper) round() (*plan, error) {
 	release, err := k.store.takeTurn(k.store.ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	start := time.Now()
 	p := k.plan(start)
+	p.waiters = k.store.waiters.soFar()
 	if p.needed() {
-		// No context of the caller's: a driver that watches one starts a goroutine for each statement.
-		ctx, cancel := context.Background(), func() {}
-		if !k.store.dialect.OneWriter {
-			ctx, cancel = context.WithTimeout(k.store.ctx, writeLimit)
+		var last *txn
+		if err = k.transact(&k.writer, func(t *txn) { last = t; k.execute(t, p) }); err == nil {
+			p.waited = last.waited
 		}
-		err = k.writer.transact(ctx, func(t *txn) { k.execute(t, p) })
-		cancel()
 	}
 	release()
 	k.answer(p, err)
 	k.conclude(p, start, err)
-	return err
+	return p, err
+}
+
+func (k *keeper) transact(w *writer, work func(*txn)) error {
+	// No context of the caller's: a driver that watches one starts a goroutine for each statement.
+	ctx, cancel := context.Background(), func() {}
+	if !k.store.dialect.OneWriter {
+		ctx, cancel = context.WithTimeout(k.store.ctx, writeLimit)
+	}
+	defer cancel()
+	return w.transact(ctx, work)
 }
 
 // answer tells the writes of a round how it ended, or puts them first in line again.
 func (k *keeper) answer(p *plan, err error) {
-	var again []*write
+	if len(p.writes) == 0 {
+		return
+	}
+	k.mu.Lock()
+	if !isOwnFault(err) {
+		k.fault = err
+	}
+	for _, parcel := range p.parcels() {
+		if k.faultSize = max(k.faultSize, len(parcel.body)); k.fault == nil {
+			k.faultSize = 0
+		}
+	}
+	var again, told []*write
 	for _, w := range p.writes {
 		if err == nil && p.putOff && w.parcel != nil {
 			again = append(again, w)
 		} else {
-			w.done <- err
+			told = append(told, w)
 		}
 	}
 	if again != nil {
-		k.mu.Lock()
 		k.writes = append(again, k.writes...)
-		k.mu.Unlock()
 		k.poke()
 	}
+	k.mu.Unlock()
+	for _, w := range told {
+		w.company = len(p.writes)
+		w.done <- err
+	}
+}
+
+func (p *plan) parcels() (parcels []*parcel) {
+	for _, w := range p.writes {
+		if w.parcel != nil {
+			parcels = append(parcels, w.parcel)
+		}
+	}
+	return parcels
 }
 
 func (p *plan) needed() bool {
 	return len(p.writes)+len(p.outcomes)+len(p.renewals) > 0 || p.look || p.clean ||
-		slices.ContainsFunc(p.sources, func(s *source) bool { return s.plan.hungry })
+		slices.ContainsFunc(p.claims, func(c *claim) bool { return c.isHungry })
 }
 
 func (p *plan) needsLock() bool {
@@ -76,25 +113,20 @@ func (p *plan) needsLock() bool {
 func (k *keeper) plan(now time.Time) *plan {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	p := &plan{look: k.look || !now.Before(k.nextPoll) || !now.Before(k.nextDue), clean: !now.Before(k.nextClean)}
-	n := 0
-	for size := 0; n < min(len(k.writes), maxBatch) && size < maxBatchBytes; n++ {
-		if parcel := k.writes[n].parcel; parcel != nil {
-			size += len(parcel.body)
-		}
-	}
-	p.writes, k.writes = slices.Clone(k.writes[:n]), slices.Delete(k.writes, 0, n)
+	p := &plan{isDue: !now.Before(k.nextDue), clean: !now.Before(k.nextClean)}
+	p.look = k.look || p.isDue || !now.Before(k.nextPoll)
+	p.writes = k.takeWrites(func(*write) bool { return true })
 	p.outcomes, k.outcomes = k.outcomes, nil
 	for _, s := range k.sources {
 		if k.renew {
 			p.renewals = s.appendHolds(p.renewals)
 		}
 		if s.home != nil {
-			s.plan.home = p.sightingOf(s.home)
-			s.plan.home.isInUse = s.plan.home.isInUse || len(s.holds) > 0 && !k.draining && !s.closed
+			seen := p.sightingOf(s.home)
+			seen.isInUse = seen.isInUse || len(s.holds) > 0 && !k.draining && !s.closed
 		}
-		if s.prepare(p, now, k.draining) {
-			p.sources = append(p.sources, s)
+		if c := s.prepare(p, now); c != nil && !k.draining {
+			p.claims = append(p.claims, c)
 		}
 	}
 	if k.look, k.renew, k.inRound = false, false, true; len(k.writes) > 0 {
@@ -103,60 +135,70 @@ func (k *keeper) plan(now time.Time) *plan {
 	return p
 }
 
+// execute waits for an answer only where it must, and then before it takes the lock if it can. So
+// a round of sends to handlers, outcomes and claims is one round trip, and holds the lock for none.
 func (k *keeper) execute(t *txn, p *plan) {
-	next := never
-	mayOvertake := k.stagedKeys.Load() && slices.ContainsFunc(p.writes, func(w *write) bool { return w.parcel != nil && w.parcel.keyed() })
-	if p.look || mayOvertake {
+	parcels, next := p.parcels(), never
+	mayOvertake := k.stagedKeys.Load() && slices.ContainsFunc(parcels, (*parcel).keyed)
+	needsClock := len(parcels) < len(p.writes) || slices.ContainsFunc(parcels, (*parcel).isForLater) || !t.isPipelined()
+	t.findSubscribers(parcels)
+	if p.isDue || mayOvertake || p.look && needsClock {
 		next = t.nextDue()
+	} else if needsClock {
+		t.readClock()
 	}
-	if next <= t.now || p.needsLock() {
+	isDue := next <= t.now
+	if isDue || p.needsLock() {
 		t.lock() // first, so that no transaction waits for it while it has rows locked
-	}
-	p.waited = t.waited
-	var parcels []*parcel
-	for _, w := range p.writes {
-		if w.parcel != nil {
-			parcels = append(parcels, w.parcel)
-		}
 	}
 	late := mayOvertake && next == 0 // a handler's transaction has left rows that must join their lines first
 	if !late {
 		t.insert(parcels)
 	}
-	t.record(p.outcomes)
+	p.deleted = t.record(p.outcomes)
 	for _, w := range p.writes {
 		if w.work != nil {
 			w.work(t)
 		}
 	}
-	p.lost = t.renew(p.renewals)
-	t.lookAtHomes(p)
-	if t.timers || next <= t.now {
-		next = t.advance()
+	p.renewed = fenced(t, p.renewals, `UPDATE @messages SET due = {now} + ?`, t.store.lease.Microseconds())
+	if p.look {
+		t.lookAtHomes(p)
 	}
-	if p.putOff = late && t.moreDue && next == 0; late && !p.putOff {
+	if isDue || t.timers && needsClock {
+		t.advance()
+	}
+	if p.putOff = late && t.moreDue && t.nextDue() == 0; late && !p.putOff {
 		t.insert(parcels)
-		next = t.nextDue()
 	}
-	p.timed, p.due = p.look || t.timers || late, time.Duration(min(max(next, t.now)-t.now, time.Hour.Microseconds()))*time.Microsecond
-	for _, s := range p.sources {
-		if s.plan.hungry || t.queues[s.queue] {
-			p.claims = append(p.claims, t.claim(s)...)
+	for _, c := range p.claims {
+		if c.isHungry || t.queues[c.source.queue] {
+			t.claim(c)
 		}
 	}
-	p.unclean = p.clean && t.cleanUp()
+	if p.timed = p.look || t.timers || late; p.timed {
+		t.askNextDue(func(due, now micros) {
+			p.due = time.Duration(min(max(due, now)-now, time.Hour.Microseconds())) * time.Microsecond
+		})
+	}
+	if p.clean {
+		t.cleanUp(&p.unclean)
+	}
 	p.news = t.news
 }
 
 // conclude acts on a round that has ended.
 func (k *keeper) conclude(p *plan, start time.Time, err error) {
 	k.mu.Lock()
-	k.inRound = false
+	k.inRound, k.soleWriterSince = false, time.Time{}
+	if k.isSoleWriter {
+		k.soleWriterSince = time.Now()
+	}
 	broadcast(&k.changed)
-	leasedAt := start.Add(p.waited)
+	validUntil := start.Add(p.waited + k.store.lease) // a frozen node can make the wait for the lock long
 	if err == nil {
 		for _, h := range p.renewals {
-			h.validUntil = leasedAt.Add(k.store.lease)
+			h.validUntil = validUntil
 		}
 	}
 	for _, entities := range k.settleHomes(p, start, err) {
@@ -169,37 +211,39 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 		k.mu.Unlock()
 		return
 	}
+	if p.needed() {
+		k.isFar = k.store.dialect.Pipeline != nil && time.Since(start)-p.waited >= farRound
+	}
 	k.schedule(p, start)
 	for _, o := range p.outcomes {
 		o.hold.drop()
 	}
-	for queue := range p.news.queues {
-		for _, s := range []*source{k.sources[queue], k.sources[queue+fallbackSuffix]} {
-			if s != nil {
-				s.maybe = true
-			}
-		}
+	for _, c := range p.claims {
+		delete(p.news.queues, c.source.queue)
+		c.conclude(validUntil)
 	}
-	for _, s := range p.sources {
-		s.claimed()
+	if k.noteReady(p.news) {
+		k.poke()
 	}
-	for _, h := range p.claims {
-		h.validUntil = leasedAt.Add(k.store.lease)
-		if home := h.source.home; home != nil {
-			h.stay = home.stay
-		}
-		h.source.add(h)
-	}
-	for _, s := range k.sources {
-		if s.maybe && s.roomAfter(0) > 0 && !k.draining {
-			k.poke()
+	k.mu.Unlock()
+	k.revoke(slices.DeleteFunc(p.renewals, func(h *hold) bool { return p.renewed[h.fence] }))
+	for _, o := range p.outcomes {
+		if e := o.ending; e != nil && e.ticket != nil && p.deleted[e.fence] {
+			k.store.waiters.tell(e.ticket, e.result, p.waiters)
 		}
 	}
 	if p.news.results {
-		broadcast(&k.results)
+		poke(k.store.waiters.wake)
 	}
-	k.mu.Unlock()
-	k.revoke(p.lost)
+}
+
+// noteReady reports whether a source has room for rows that may be there. It needs the lock.
+func (k *keeper) noteReady(n news) (isHungry bool) {
+	for _, s := range k.sources {
+		s.maybe = s.maybe || n.queues[s.queue]
+		isHungry = isHungry || s.maybe && s.roomAfter(0) > 0 && !k.draining
+	}
+	return isHungry
 }
 
 // schedule sets when the keeper wakes by itself.

@@ -3,8 +3,6 @@ package durable
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
-	"slices"
 	"time"
 
 	"github.com/mailroom/mailroom/transport"
@@ -32,25 +30,20 @@ type source struct {
 	deliver   func(context.Context, *hold) (transport.Held, error)
 	interrupt func() // ends the deliveries of a source with no mailbox
 
-	intake  *intake // of a subscription
-	holds   map[int64]*hold
-	bytes   int
-	inbound []*hold // claimed, and not yet delivered
-	pumping bool
-	maybe   bool // the queue may have ready rows
-	alone   bool // it holds a suspect
-	closed  bool
+	intake    *intake // of a subscription
+	holds     map[int64]*hold
+	bytes     int
+	inbound   []*hold // claimed, and not yet delivered
+	pumping   bool
+	maybe     bool // the queue may have ready rows
+	alone     bool // it holds a suspect
+	closed    bool
+	isCareful bool // its next claim is
 
 	settled, settledBefore int
 	windowEnd              time.Time
 
-	plan struct { // of the round in progress
-		intake         *intake
-		home           *sighting
-		room           int
-		idle, hungry   bool
-		looked, filled bool
-	}
+	clock storeClock // the keeper goroutine's own
 }
 
 func (k *keeper) consume(s *source) {
@@ -86,8 +79,8 @@ func (s *source) givesWay() bool {
 	return s.fallback && own != nil && !own.closed
 }
 
-// prepare reports whether the source can take rows in this round.
-func (s *source) prepare(p *plan, now time.Time, draining bool) bool {
+// prepare returns the source's claim in this round, or nil if it has no room.
+func (s *source) prepare(p *plan, now time.Time) *claim {
 	if now.After(s.windowEnd) {
 		if s.settledBefore = s.settled; now.Sub(s.windowEnd) > paceWindow {
 			s.settledBefore = 0
@@ -102,87 +95,39 @@ func (s *source) prepare(p *plan, now time.Time, draining bool) bool {
 	}
 	s.settled += leaving
 	s.maybe = s.maybe || p.look
-	s.plan.room, s.plan.idle, s.plan.looked, s.plan.filled = s.roomAfter(leaving), len(s.holds) == leaving, false, false
-	s.plan.hungry, s.plan.intake = s.maybe, s.intake
-	return s.plan.room > 0 && !draining
+	room := s.roomAfter(leaving)
+	if room == 0 {
+		return nil
+	}
+	c := &claim{source: s, intake: s.intake, room: room, isIdle: len(s.holds) == leaving, isHungry: s.maybe}
+	c.isCareful = s.isCareful || s.home != nil || s.keeper.store.dialect.Pipeline == nil
+	if s.home != nil {
+		c.home = p.sightingOf(s.home)
+	}
+	s.maybe = false // or what a side writer adds meanwhile would be forgotten
+	return c
 }
 
-func (s *source) claimed() {
-	if s.plan.looked {
-		s.maybe = s.plan.filled
-	}
+// giveBack releases a row that has been claimed, and never delivered.
+func (s *source) giveBack(h *hold) {
+	s.keep(h)
+	s.keeper.outcomes, h.reported = append(s.keeper.outcomes, outcome{hold: h}), true
+	s.keeper.poke()
 }
 
-// claim leases ready rows. A suspect goes first and alone, so that if it kills
-// the process again, no other message is blamed.
-func (t *txn) claim(s *source) []*hold {
-	s.plan.looked = true
-	var suspects, marked bool
-	t.query(`SELECT EXISTS (SELECT 1 FROM @messages WHERE queue = ? AND state = 5), EXISTS (SELECT 1 FROM @messages WHERE queue = ? AND state = 4 AND priority < 0)`,
-		[]any{s.queue, s.queue}, func(scan scanner) { scan(&suspects, &marked) })
-	if suspects && !s.plan.idle {
-		return nil // drop will look again
-	}
-	// Sizes first, so that a run of large bodies does not all come into memory.
-	var seqs []any
-	size, limit := 0, s.plan.room
-	pick := func(which string, args ...any) {
-		t.query(`SELECT seq, coalesce(length(body), 0) FROM @messages WHERE queue = ? AND `+which+` LIMIT ? {skip locked}`,
-			slices.Concat([]any{s.queue}, args, []any{limit - len(seqs)}), func(scan scanner) {
-				var seq int64
-				var length int
-				if scan(&seq, &length); size < maxBatchBytes {
-					seqs, size = append(seqs, seq), size+length
-				}
-			})
-	}
-	if suspects {
-		limit = 1
-		pick(`state = 5 ORDER BY seq`)
-	} else {
-		if marked && s.plan.intake != nil {
-			for _, mark := range t.ownMarks(s.queue, s.plan.intake) {
-				pick(`state = 4 AND priority BETWEEN ? AND ? ORDER BY priority, seq`, mark, mark) // a range, so that it reads the index of ready rows
-			}
-		}
-		pick(`state = 4 AND priority > 0 ORDER BY priority, seq`)
-	}
-	if s.home != nil && len(seqs) > 0 {
-		if !t.mayClaim(s) {
-			return nil // the next poll will look again
-		}
-		t.keepHome(s)
-	}
-	s.plan.filled = len(seqs) == limit || size >= maxBatchBytes
-	lease := 1 + rand.Int64N(1<<62)
-	holds := make([]*hold, 0, len(seqs))
-	inChunks(seqs, "?", func(seqs []any, marks string) {
-		t.query(`UPDATE @messages SET state = 2, lease = ?, due = ? WHERE seq IN (`+marks+`)
-			RETURNING seq, priority, line, ticket, created, attempts, crashes, envelope, body`,
-			append([]any{lease, t.leaseEnd()}, seqs...), func(scan scanner) {
-				h := &hold{source: s, fence: fence{lease: lease}, suspect: suspects}
-				var created micros
-				scan(&h.seq, &h.priority, &h.line, &h.ticket, &created, &h.attempts, &h.crashes, &h.envelope, &h.body)
-				h.accepted = time.Now().Add(-time.Duration(t.now-created) * time.Microsecond)
-				holds = append(holds, h)
-			})
-	})
-	if s.plan.intake != nil {
-		holds = t.setAside(s.queue, s.plan.intake, holds)
-	}
-	slices.SortFunc(holds, func(a, b *hold) int { return cmp.Or(cmp.Compare(a.priority, b.priority), cmp.Compare(a.seq, b.seq)) })
-	return holds
-}
-
-func (s *source) add(h *hold) {
+func (s *source) keep(h *hold) {
 	if stale := s.holds[h.seq]; stale != nil { // its lease ran out, and this process has claimed it again
 		stale.drop()
 		if stale.revoked = true; stale.held != nil {
 			s.keeper.store.tasks.Go(stale.held.Revoke)
 		}
 	}
-	s.holds[h.seq], s.inbound, s.bytes, s.alone = h, append(s.inbound, h), s.bytes+len(h.body), h.suspect
-	if !s.pumping {
+	s.holds[h.seq], s.bytes, s.alone = h, s.bytes+len(h.body), h.suspect
+}
+
+func (s *source) add(h *hold) {
+	s.keep(h)
+	if s.inbound = append(s.inbound, h); !s.pumping {
 		s.pumping = true
 		s.keeper.store.tasks.Go(s.pump)
 	}

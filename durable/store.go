@@ -11,6 +11,7 @@
 package durable
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -18,7 +19,6 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"regexp"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,43 +29,6 @@ import (
 	"github.com/mailroom/mailroom/internal/router"
 )
 
-// Dialect is what differs between databases. The database must have partial
-// indexes, ON CONFLICT and RETURNING, and sync a commit before it returns.
-// Package durabletest checks one of your own.
-type Dialect struct {
-	// Serial and Bytes are the types of a rising 64-bit primary key that is never
-	// used twice, and of a byte string.
-	Serial, Bytes string
-	// Placeholder returns the text of the nth parameter, from 1.
-	Placeholder func(n int) string
-	// Setup, if set, is run on the connection that the store keeps for its own writes.
-	Setup string
-	// Begin starts a transaction that will write.
-	Begin string
-	// Busy, if set, reports whether Begin failed because of another writer. The
-	// store then tries again every millisecond, for 5 s.
-	Busy func(error) bool
-	// Now is a query for the time in Unix microseconds. Leave it empty if every
-	// user of the database has the same clock.
-	Now string
-	// OneWriter says that a transaction keeps all others from writing.
-	OneWriter bool
-
-	// A database with several writers needs these. Lock is a statement that takes
-	// a lock, named by its parameter, until the end of the transaction. SkipLocked
-	// is the clause with which a SELECT locks rows, and passes over locked ones.
-	Lock, SkipLocked string
-
-	// Notify is a statement that, on commit, wakes those who Listen on the channel
-	// in its parameter. Listen calls wake once it is listening and at each notice,
-	// and returns when it fails or ctx ends. Without them, the store polls.
-	Notify string
-	Listen func(ctx context.Context, channel string, wake func()) error
-
-	// Close, if set, is called by the store's Close.
-	Close func() error
-}
-
 // Option is a setting of a store.
 type Option func(*settings)
 
@@ -74,6 +37,7 @@ type settings struct {
 	lease       time.Duration
 	dedupWindow time.Duration
 	inboxWindow time.Duration
+	connections int // 0 leaves the pool as it is
 }
 
 // Prefix sets how the names of the tables begin. The default is "mailroom_".
@@ -90,6 +54,10 @@ func DedupWindow(d time.Duration) Option { return func(s *settings) { s.dedupWin
 // InboxWindow sets how long [Transactional] remembers the ID of a message that
 // did not come from the store. The default is 7 days.
 func InboxWindow(d time.Duration) Option { return func(s *settings) { s.inboxWindow = d } }
+
+// Connections sets how many the pool may have, from 4. The default is 16. [Transactional]
+// handlers can take all but a quarter of them, and never the last two.
+func Connections(n int) Option { return func(s *settings) { s.connections = cmp.Or(n, -1) } }
 
 var (
 	// ErrUnavailable says that the database refused a write, or could not be reached.
@@ -115,14 +83,17 @@ func unavailable(err error) error {
 // with a Store of its own, can share the database.
 type Store struct {
 	settings
-	db      *sql.DB
-	dialect Dialect
-	keeper  keeper
-	relay   *relay
-	holder  int64    // names this process in homes
-	aliases sync.Map // of each registered type, by its wire name
-	attach  atomic.Pointer[attachment]
-	turn    chan struct{} // to write, if the database has one writer
+	db         *sql.DB
+	dialect    Dialect
+	keeper     keeper
+	waiters    waiters
+	statements sync.Map // as the dialect has them, by their text; the program's own bound it
+	relay      *relay
+	holder     int64    // names this process in homes
+	aliases    sync.Map // of each registered type, by its wire name
+	attach     atomic.Pointer[attachment]
+	turn       chan struct{} // to write, if the database has one writer
+	handlers   chan struct{} // a place for each transaction that runs user code; nil if the pool has no limit
 
 	ctx   context.Context // ends at Close
 	stop  context.CancelFunc
@@ -157,6 +128,14 @@ func Open(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) (*St
 		return nil, invalidf("Lease(%v): give at least 100ms", s.lease)
 	case s.dedupWindow <= 0 || s.inboxWindow <= 0:
 		return nil, invalidf("DedupWindow and InboxWindow must be positive")
+	case s.connections != 0 && s.connections < 4:
+		return nil, invalidf("Connections: give at least 4")
+	case s.connections > 0:
+		db.SetMaxOpenConns(s.connections)
+		db.SetMaxIdleConns(s.connections)
+	}
+	if most := db.Stats().MaxOpenConnections; most > 0 {
+		s.handlers = make(chan struct{}, max(most-max(most/4, 2), 1))
 	}
 	if err := s.migrate(ctx); err != nil {
 		return nil, err
@@ -164,6 +143,8 @@ func Open(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) (*St
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.relay, s.holder = newRelay(s), 1+rand.Int64N(1<<62)
 	s.keeper.init(s)
+	s.waiters.store, s.waiters.wake, s.waiters.byTicket = s, make(chan struct{}, 1), map[string]map[*waiter]struct{}{}
+	s.tasks.Go(s.waiters.run)
 	s.tasks.Go(s.keeper.run)
 	s.tasks.Go(s.keeper.watchLeases)
 	if dialect.Listen != nil {
@@ -191,7 +172,7 @@ func WithStore(store *Store) actors.SystemOption {
 		},
 		Drain:   store.keeper.stopClaiming,
 		Close:   store.keeper.flush,
-		Health:  store.health,
+		Health:  func(ctx context.Context) error { return errors.Join(store.keeper.health(ctx), store.health(ctx)) },
 		Inspect: store.inspect,
 	}))
 }
@@ -235,20 +216,5 @@ func (s *Store) listen() {
 		case <-time.After(250 * time.Millisecond):
 		case <-s.ctx.Done():
 		}
-	}
-}
-
-// sql fills in a statement: @ is the prefix, ? a parameter, and {names} the dialect's words.
-func (s *Store) sql(statement string) string {
-	d := &s.dialect
-	statement = strings.NewReplacer("@", s.prefix, "{serial}", d.Serial, "{bytes}", d.Bytes, "{skip locked}", d.SkipLocked).Replace(statement)
-	var out strings.Builder
-	for n := 1; ; n++ {
-		before, after, found := strings.Cut(statement, "?")
-		if out.WriteString(before); !found {
-			return out.String()
-		}
-		out.WriteString(d.Placeholder(n))
-		statement = after
 	}
 }

@@ -98,7 +98,11 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 	if h != nil && h.committed.Load() {
 		return nil // a later stage failed, and is trying again
 	}
-	err = s.inTx(ctx, func(tx *sql.Tx) error {
+	run := s.inTx
+	if h != nil {
+		run = s.inUnsyncedTx // its last statement sees to that
+	}
+	err = run(ctx, func(tx *sql.Tx) error {
 		if h == nil {
 			if first, err := s.firstInInbox(ctx, tx, a.sys.WireName(msg)); err != nil || !first {
 				return err
@@ -108,7 +112,7 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 			return err
 		}
 		// Last, so that the row is not locked against its own renewals.
-		if settled, err := changes(tx.ExecContext(ctx, s.sql(`UPDATE @messages SET state = 3 WHERE seq = ? AND lease = ? AND state = 2`), h.seq, h.lease)); !settled {
+		if settled, err := changes(tx.ExecContext(ctx, s.sql(`UPDATE @messages SET state = 3 WHERE seq = ? AND lease = ? AND state = 2 AND {sync}`), h.seq, h.lease)); !settled {
 			return cmp.Or(err, ErrLeaseLost)
 		}
 		return nil
@@ -160,16 +164,43 @@ func changes(result sql.Result, err error) (bool, error) {
 	return n > 0, unavailable(err)
 }
 
-// inTx runs work in a transaction beside the keeper's.
+// inTx runs work in a transaction beside the keeper's. Neither the database's default isolation nor its default for syncing matters.
 func (s *Store) inTx(ctx context.Context, work func(*sql.Tx) error) error {
+	return s.inUnsyncedTx(ctx, func(tx *sql.Tx) error {
+		if err := work(tx); err != nil || s.dialect.Sync == "" {
+			return err
+		}
+		_, err := tx.ExecContext(ctx, s.sql(`SELECT {sync}`))
+		return unavailable(err)
+	})
+}
+
+// inUnsyncedTx leaves some connections for what work does outside its transaction, or it could wait for itself.
+func (s *Store) inUnsyncedTx(ctx context.Context, work func(*sql.Tx) error) error {
+	if s.handlers != nil {
+		select {
+		case s.handlers <- struct{}{}:
+			defer func() { <-s.handlers }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		return err
 	}
 	defer release()
-	tx, err := s.db.BeginTx(ctx, nil)
+	options := &sql.TxOptions{Isolation: sql.LevelReadCommitted}
+	if s.dialect.OneWriter {
+		options = nil
+	}
+	tx, err := s.db.BeginTx(ctx, options)
 	if err != nil {
 		return unavailable(err)
+	}
+	if s.dialect.OneWriter {
+		s.keeper.setSoleWriter(true)
+		defer s.keeper.setSoleWriter(false)
 	}
 	defer tx.Rollback() //nolint:errcheck // after a commit it does nothing
 	if err := work(tx); err != nil {

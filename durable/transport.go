@@ -83,7 +83,7 @@ func (s *Store) put(ctx context.Context, p *parcel) error {
 
 func (s *sending) Outcome(ctx context.Context) (result transport.Result, err error) {
 	for _, ticket := range s.parcel.tickets {
-		ending, err := s.store.awaitEnding(ctx, ticket)
+		ending, err := s.store.waiters.await(ctx, ticket)
 		switch {
 		case errors.Is(err, ErrUnknownFuture) && s.parcel.want() != transport.Reply:
 			return result, fmt.Errorf("%w: an earlier message had this ID and its outcome is not kept, or the subscription was deleted", actors.ErrOutcomeUnknown)
@@ -101,7 +101,7 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 		case ending.GetError() != nil:
 			next := ending.GetError().Remote(ending.GetNode())
 			result.Err.Text += "\n" + next.Text
-			result.Err.Sentinels = append(result.Err.Sentinels, next.Sentinels...)
+			result.Err.Sentinels = slices.Concat(result.Err.Sentinels, next.Sentinels)
 		}
 	}
 	return result, nil

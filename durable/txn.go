@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -24,18 +23,26 @@ type writer struct {
 }
 
 // txn is a transaction. After its first error, the rest of its calls do nothing.
+//
+// run and ask only queue a statement, where the database has a Pipeline. It goes with the next
+// that needs an answer, or with the commit. So a transaction that needs none is one round trip.
 type txn struct {
 	*writer
-	ctx     context.Context
-	now     micros
-	err     error
-	locked  bool
-	waited  time.Duration // for the lock
-	moreDue bool          // advance stopped at its limit
-	news                  // what others should hear of
+	ctx    context.Context
+	queued []Statement
+	err    error
+
+	subscribers map[string][]string // the queues of the types that it has looked up
+
+	now         micros // at its beginning; see readClock
+	isLocked    bool
+	isImpatient bool
+	waited      time.Duration // for the lock
+	moreDue     bool          // advance stopped at its limit
+	news                      // what others should hear of
 }
 
-// news is what a transaction has made for somebody to act on.
+// news is what a transaction may have made for somebody to act on.
 type news struct {
 	queues  map[string]bool // that have new ready rows
 	timers  bool
@@ -49,37 +56,33 @@ func (n *news) touch(queue string) {
 	n.queues[queue] = true
 }
 
+func (w *writer) connect(ctx context.Context) (err error) {
+	if w.conn != nil {
+		return nil
+	} else if w.conn, err = w.store.db.Conn(ctx); err != nil {
+		return unavailable(err)
+	}
+	if w.prepared = map[string]*sql.Stmt{}; w.store.dialect.Setup != "" {
+		if _, err = w.conn.ExecContext(ctx, w.store.sql(w.store.dialect.Setup)); err != nil {
+			w.disconnect()
+		}
+	}
+	return unavailable(err)
+}
+
 // transact runs work in one transaction. If the commit itself fails, its outcome is unknown.
 func (w *writer) transact(ctx context.Context, work func(*txn)) error {
-	t := &txn{writer: w, ctx: ctx, locked: w.store.dialect.Lock == ""}
-	if w.conn == nil {
-		if w.conn, t.err = w.store.db.Conn(ctx); t.err != nil {
-			return unavailable(t.err)
-		}
-		if w.prepared = map[string]*sql.Stmt{}; w.store.dialect.Setup != "" {
-			if t.execOnce(w.store.dialect.Setup); t.err != nil {
-				w.disconnect()
-				return unavailable(t.err)
-			}
-		}
+	if err := w.connect(ctx); err != nil {
+		return err
 	}
-	dialect := &w.store.dialect
-	t.begin()
-	if t.now = time.Now().UnixMicro(); dialect.Now != "" {
-		t.query(dialect.Now, nil, func(scan scanner) { scan(&t.now) })
-	}
-	if t.err == nil {
+	t := &txn{writer: w, ctx: ctx, subscribers: map[string][]string{}, isLocked: w.store.dialect.Lock == ""}
+	if t.begin(); t.err == nil {
 		work(t)
 	}
-	if dialect.Notify != "" && (len(t.queues) > 0 || t.timers || t.results) {
-		t.exec(dialect.Notify, w.store.prefix+"wake")
-	}
 	if t.err == nil {
-		if t.exec("COMMIT"); t.err != nil && !dialect.OneWriter {
-			t.err = fmt.Errorf("%w: %w", actors.ErrOutcomeUnknown, t.err)
-		}
+		t.commitAndNotify()
 	}
-	if t.err != nil {
+	if cause := t.err; cause != nil && !(isOwnFault(cause) && t.rollBack()) {
 		w.disconnect()
 	}
 	return unavailable(t.err)
@@ -91,71 +94,139 @@ const busyLimit = 5 * time.Second
 func (t *txn) begin() {
 	dialect := &t.store.dialect
 	for limit := time.Now().Add(busyLimit); ; time.Sleep(time.Millisecond) {
-		if t.exec(dialect.Begin); t.err == nil || dialect.Busy == nil || !dialect.Busy(t.err) || time.Now().After(limit) {
-			return
+		if t.run(dialect.Begin); t.err == nil || dialect.Busy == nil || !dialect.Busy(t.err) || time.Now().After(limit) {
+			break
 		}
 		t.err = nil
 	}
+	if dialect.Settings != "" {
+		t.run(dialect.Settings)
+	}
+	if t.now = time.Now().UnixMicro(); dialect.Now != "" {
+		t.ask(dialect.Now, nil, func(scan scanner) { scan(&t.now) })
+	}
 }
 
+// commitAndNotify wakes the other nodes afterwards, since commits that have a notice in them take turns.
+func (t *txn) commitAndNotify() {
+	dialect, commit := &t.store.dialect, len(t.queued)
+	t.run("COMMIT")
+	isCommitted := t.err == nil && !t.isPipelined()
+	if dialect.Notify != "" && (len(t.queues) > 0 || t.timers || t.results) {
+		t.run(dialect.Notify, t.store.prefix+"wake")
+	}
+	switch succeeded := t.flush(); {
+	case t.err == nil:
+	case isCommitted || succeeded > commit: // the others' polls stand in for the notice
+		t.err = nil
+		t.disconnect()
+	case !dialect.OneWriter && (succeeded == commit || sqlState(t.err) == ""):
+		t.err = fmt.Errorf("%w: %w", actors.ErrOutcomeUnknown, t.err)
+	}
+}
+
+// rollBack reports whether the connection can be used again.
+func (t *txn) rollBack() bool {
+	_, err := t.conn.ExecContext(t.ctx, "ROLLBACK")
+	return err == nil
+}
+
+// release gives the connection back to the pool. It must have no Setup.
+func (w *writer) release() {
+	if w.conn != nil {
+		for _, stmt := range w.prepared {
+			_ = stmt.Close()
+		}
+		_ = w.conn.Close()
+		w.conn, w.prepared = nil, nil
+	}
+}
+
+// disconnect closes the connection. That rolls back, and drops its settings.
 func (w *writer) disconnect() {
-	if w.conn == nil {
+	if w.conn != nil {
+		for _, stmt := range w.prepared {
+			_ = stmt.Close()
+		}
+		w.prepared = nil
+		_ = w.conn.Raw(func(any) error { return driver.ErrBadConn })
+		w.release()
+	}
+}
+
+func (t *txn) isPipelined() bool { return t.store.dialect.Pipeline != nil }
+
+// run queues a statement.
+func (t *txn) run(text string, args ...any) { t.queue(text, args, nil, nil) }
+
+// ask queues a query. each has been called for all its rows once the transaction has ended, or been flushed.
+func (t *txn) ask(text string, args []any, each func(scanner)) { t.queue(text, args, each, nil) }
+
+func (t *txn) queue(text string, args []any, each func(scanner), changed *int64) {
+	if t.err != nil {
 		return
 	}
-	for _, stmt := range w.prepared {
-		_ = stmt.Close()
+	s := Statement{SQL: t.store.sql(text), Args: t.store.withTime(text, args, t.now), Changed: changed}
+	if each != nil {
+		s.Row = rowReader(each)
 	}
-	_ = w.conn.Raw(func(any) error { return driver.ErrBadConn }) // closed, not pooled: that rolls back, and drops its settings
-	_ = w.conn.Close()
-	w.conn, w.prepared = nil, nil
+	if t.isPipelined() {
+		t.queued = append(t.queued, s)
+	} else {
+		t.err = t.runPrepared(s)
+	}
 }
 
-func (t *txn) statement(text string) *sql.Stmt {
-	if t.err == nil && t.prepared[text] == nil {
-		var stmt *sql.Stmt
-		if stmt, t.err = t.conn.PrepareContext(t.ctx, t.store.sql(text)); t.err == nil {
-			t.prepared[text] = stmt
+func (t *txn) runPrepared(s Statement) (err error) {
+	stmt := t.prepared[s.SQL]
+	if stmt == nil {
+		if stmt, err = t.conn.PrepareContext(t.ctx, s.SQL); err != nil {
+			return err
 		}
+		t.prepared[s.SQL] = stmt
 	}
-	return t.prepared[text]
+	if s.Row != nil {
+		rows, err := stmt.QueryContext(t.ctx, s.Args...)
+		return eachRow(rows, err, s.Row)
+	}
+	result, err := stmt.ExecContext(t.ctx, s.Args...)
+	if err == nil && s.Changed != nil {
+		*s.Changed, _ = result.RowsAffected()
+	}
+	return err
 }
 
-// exec reports whether the statement changed a row.
+// flush runs the queued statements, and returns how many succeeded.
+func (t *txn) flush() (succeeded int) {
+	if t.err == nil && len(t.queued) > 0 {
+		succeeded, t.err = t.store.dialect.Pipeline(t.ctx, t.conn, t.queued)
+	}
+	t.queued = nil
+	return succeeded
+}
+
+// readClock makes sure of now. Call it before the lock is taken, so that this is not held for a round trip.
+func (t *txn) readClock() { t.flush() }
+
+// exec runs a statement at once, and reports whether it changed a row.
 func (t *txn) exec(text string, args ...any) bool {
-	stmt := t.statement(text)
-	if t.err != nil {
-		return false
-	}
-	var result sql.Result
-	if result, t.err = stmt.ExecContext(t.ctx, args...); t.err != nil {
-		return false
-	}
-	n, _ := result.RowsAffected()
-	return n > 0
+	var changed int64
+	t.queue(text, args, nil, &changed)
+	t.flush()
+	return changed > 0
 }
 
 // execOnce is exec for a statement that is not worth preparing.
 func (t *txn) execOnce(text string) {
-	if t.err == nil {
+	if t.flush(); t.err == nil {
 		_, t.err = t.conn.ExecContext(t.ctx, t.store.sql(text))
 	}
 }
 
-type scanner func(into ...any)
-
-// collect reads rows of one column into a list.
-func collect(list *[]string) func(scanner) {
-	return func(scan scanner) {
-		var text string
-		scan(&text)
-		*list = append(*list, text)
-	}
-}
-
+// query is ask that runs at once.
 func (t *txn) query(text string, args []any, each func(scanner)) {
-	if stmt := t.statement(text); t.err == nil {
-		t.err = readRows(each)(stmt.QueryContext(t.ctx, args...))
-	}
+	t.ask(text, args, each)
+	t.flush()
 }
 
 // has reports whether a query finds a row.
@@ -164,46 +235,31 @@ func (t *txn) has(query string, args ...any) (found bool) {
 	return found
 }
 
-// read is query outside a transaction.
-func (s *Store) read(ctx context.Context, text string, args []any, each func(scanner)) error {
-	return unavailable(readRows(each)(s.db.QueryContext(ctx, s.sql(text), args...)))
-}
-
-func readRows(each func(scanner)) func(*sql.Rows, error) error {
-	return func(rows *sql.Rows, err error) error {
-		if err != nil {
-			return err
-		}
-		defer rows.Close()
-		for scan := func(into ...any) { err = rows.Scan(into...) }; err == nil && rows.Next(); {
-			each(scan)
-		}
-		if err != nil {
-			return err
-		}
-		return rows.Err()
-	}
-}
-
 // lock takes the store's one lock, under which lines change. A row can then
 // neither join a line whose last row is leaving, nor take a place out of order.
 func (t *txn) lock() {
-	if !t.locked {
-		asked := time.Now()
-		t.exec(t.store.dialect.Lock, t.store.prefix)
-		t.locked, t.waited = true, time.Since(asked)
+	if t.isLocked {
+		return
 	}
+	t.isLocked = true
+	asked := time.Now()
+	t.run(t.store.dialect.Lock, t.store.prefix)
+	if t.store.dialect.Now == "" {
+		t.waited = time.Since(asked)
+		t.now = after(t.now, t.waited)
+		return
+	}
+	t.ask(t.store.dialect.Now, nil, func(scan scanner) { // since this process may be slow to hear that it has the lock
+		var now micros
+		scan(&now)
+		t.waited = min(time.Duration(max(now-t.now, 0))*time.Microsecond, time.Since(asked))
+	})
 }
 
-// leaseEnd returns when a row's lease ends if it is taken now. The wait for the lock is not part of it, since a frozen node can make that long.
-func (t *txn) leaseEnd() micros { return after(t.now, t.waited+t.store.lease) }
-
-// inChunks calls use with a few items at a time, and a list of so many marks.
-// There are only three sizes, so that the statements can be prepared.
-func inChunks[E any](items []E, mark string, use func(chunk []E, marks string)) {
-	for _, size := range []int{64, 8, 1} {
-		for ; len(items) >= size; items = items[size:] {
-			use(items[:size], strings.Repeat(", "+mark, size)[2:])
-		}
+// beImpatient comes before a write that may have to wait for a handler's transaction, which every node would then wait for.
+func (t *txn) beImpatient() {
+	if t.lock(); !t.isImpatient && t.store.dialect.NoWait != "" {
+		t.isImpatient = true
+		t.run(t.store.dialect.NoWait)
 	}
 }

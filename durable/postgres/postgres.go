@@ -9,6 +9,8 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -18,9 +20,9 @@ import (
 	"github.com/mailroom/mailroom/durable"
 )
 
-// Open connects with a URL or a "host=... dbname=..." string. It uses up to 17
-// connections, one of which listens, so it cannot go through a pooler in
-// transaction mode.
+// Open connects with a URL or a "host=... dbname=..." string. It uses up to 16
+// connections, or those of durable.Connections, and one more that listens. Behind a pooler
+// such as PgBouncer, in any mode, it polls and does not listen.
 func Open(ctx context.Context, connString string, opts ...durable.Option) (*durable.Store, error) {
 	db, dialect, err := Connect(connString)
 	if err != nil {
@@ -39,32 +41,82 @@ func Connect(connString string) (*sql.DB, durable.Dialect, error) {
 	if err != nil {
 		return nil, durable.Dialect{}, fmt.Errorf("mailroom: %w", err)
 	}
-	db := stdlib.OpenDB(*config)
+	s := &server{Connector: stdlib.GetConnector(*config), config: config, self: rand.Text()}
+	db := sql.OpenDB(s)
 	db.SetMaxOpenConns(16)
 	db.SetMaxIdleConns(16)
-	self := rand.Text() // marks the notices of the store's own writer, which it need not hear
+	db.SetConnMaxIdleTime(idleTime)
+	const synced = `set_config('synchronous_commit', CASE current_setting('synchronous_commit') WHEN 'off' THEN 'on' ELSE current_setting('synchronous_commit') END, true)`
 	return db, durable.Dialect{
 		Serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", Bytes: "BYTEA",
 		Placeholder: func(n int) string { return "$" + strconv.Itoa(n) },
 		Begin:       "BEGIN ISOLATION LEVEL READ COMMITTED",
 		// A commit must be synced, a frozen node must not keep the lock,
 		// and a queue's size changes too quickly for the planner's statistics.
-		Setup: `SELECT set_config('synchronous_commit', CASE current_setting('synchronous_commit') WHEN 'off' THEN 'on' ELSE current_setting('synchronous_commit') END, false),
-			set_config('idle_in_transaction_session_timeout', '3s', false), set_config('enable_seqscan', 'off', false),
-			set_config('enable_bitmapscan', 'off', false), set_config('jit', 'off', false), set_config('mailroom.writer', '` + self + `', false)`,
+		Settings: `SELECT ` + synced + `, set_config('idle_in_transaction_session_timeout', '3s', true), set_config('enable_seqscan', 'off', true),
+			set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true)`,
+		Sync:       synced + " <> ''",
 		Now:        "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
 		Lock:       "SELECT pg_advisory_xact_lock(hashtext(?))",
 		SkipLocked: "FOR UPDATE SKIP LOCKED",
-		Notify:     "SELECT pg_notify(?, coalesce(current_setting('mailroom.writer', true), ''))",
-		Listen: func(ctx context.Context, channel string, wake func()) error {
-			return listen(ctx, config, channel, self, wake)
-		},
-		Close: db.Close,
+		NoWait:     "SELECT set_config('lock_timeout', '10ms', true)",
+		Pipeline:   s.pipeline,
+		// The store need not hear its own notices, but for those in a user's transaction, which has not committed yet.
+		Notify: "SELECT pg_notify(?, CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN '" + s.self + "' ELSE '' END)",
+		Listen: s.listen,
+		Close:  db.Close,
 	}, nil
 }
 
-func listen(ctx context.Context, config *pgx.ConnConfig, channel, self string, wake func()) error {
-	conn, err := pgx.ConnectConfig(ctx, config)
+// idleTime is how long the pool keeps a connection that nothing uses.
+const idleTime = 5 * time.Second
+
+// server is one database, as one store reaches it. It is the pool's driver.Connector.
+type server struct {
+	driver.Connector
+	config    *pgx.ConnConfig
+	self      string // marks the notices of the store's own writers
+	isPooled  atomic.Bool
+	described sync.Map // behind a pooler, the store's statements by their text
+}
+
+// Connect prepares no statement behind a pooler, where the next transaction may have another session.
+func (s *server) Connect(ctx context.Context) (driver.Conn, error) {
+	if !s.isPooled.Load() {
+		conn, err := s.Connector.Connect(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if err = s.notePooler(ctx, conn.(*stdlib.Conn).Conn()); err == nil && !s.isPooled.Load() { //nolint:forcetypeassert // it is pgx's connector
+			return conn, nil
+		} else if _ = conn.Close(); err != nil {
+			return nil, err
+		}
+	}
+	config := s.config.Copy()
+	if config.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement {
+		config.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	}
+	return stdlib.GetConnector(*config).Connect(ctx)
+}
+
+// notePooler finds one by the process ID that it makes up for each client.
+func (s *server) notePooler(ctx context.Context, conn *pgx.Conn) error {
+	var pid int64
+	err := conn.QueryRow(ctx, "SELECT pg_backend_pid()", pgx.QueryExecModeSimpleProtocol).Scan(&pid)
+	if err == nil && pid != int64(conn.PgConn().PID()) {
+		s.isPooled.Store(true)
+	}
+	return err
+}
+
+// listen does nothing behind a pooler, which would pass the notices to other clients.
+func (s *server) listen(ctx context.Context, channel string, wake func()) error {
+	if s.isPooled.Load() {
+		<-ctx.Done()
+		return ctx.Err()
+	}
+	conn, err := pgx.ConnectConfig(ctx, s.config)
 	if err != nil {
 		return err
 	}
@@ -75,7 +127,7 @@ func listen(ctx context.Context, config *pgx.ConnConfig, channel, self string, w
 	}()
 	notice := new(pgconn.Notification)
 	for _, err = conn.Exec(ctx, "LISTEN "+pgx.Identifier{channel}.Sanitize()); err == nil; notice, err = conn.WaitForNotification(ctx) {
-		if notice.Payload != self {
+		if notice.Payload != s.self {
 			wake()
 		}
 	}

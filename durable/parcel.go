@@ -25,12 +25,13 @@ const lastPriority = 1 << 20
 
 // parcel is a message on its way into the store.
 type parcel struct {
-	stored *wire.Stored
-	body   []byte
-	outbox bool
-	dedup  bool          // its sender gave it an ID
-	wait   time.Duration // until it is due, or else
-	at     time.Time     // when
+	stored   *wire.Stored
+	body     []byte
+	outbox   bool
+	hasOwnID bool          // its sender gave it one
+	dedup    bool          // by that
+	wait     time.Duration // until it is due, or else
+	at       time.Time     // when
 
 	tickets [][]byte // set by insert: under which its results will be kept
 	reached int      // set by insert: the queues that it is for
@@ -40,7 +41,7 @@ type parcel struct {
 func newParcel(m *transport.Message, to transport.Address) *parcel {
 	p := &parcel{
 		stored: &wire.Stored{Envelope: wire.EnvelopeOf(m), Target: wire.TargetOf(&to), Attempts: uint32(m.Retry.Attempts), WaitNanos: int64(m.Retry.Wait)},
-		body:   m.Body, dedup: m.GivenID != "" && !m.Repeat, at: m.At,
+		body:   m.Body, hasOwnID: m.GivenID != "", dedup: m.GivenID != "" && !m.Repeat, at: m.At,
 	}
 	e := p.stored.Envelope
 	e.Id, e.Origin, e.Redelivered, e.NanosLeft = []byte(m.ID()), "", m.Repeat, int64(m.TimeLimit)
@@ -64,6 +65,11 @@ func (p *parcel) due(now micros) micros {
 	}
 	return due
 }
+
+func (p *parcel) isForLater() bool { return p.wait > 0 || !p.at.IsZero() }
+
+// mayReuseID reports whether an earlier message could have had its ID.
+func (p *parcel) mayReuseID() bool { return p.hasOwnID || p.stored.GetEnvelope().GetRedelivered() }
 
 func (p *parcel) want() transport.Want { return transport.Want(p.stored.GetEnvelope().GetWant()) }
 
@@ -95,99 +101,6 @@ func identity(queue string, e *wire.Envelope) []byte {
 
 func futureTicket(id []byte) []byte { return digest("future", id) }
 
-// row is a row of messages that is about to be inserted.
-type row struct {
-	queue        string
-	state        int
-	priority     int
-	line, ticket []byte
-	due          micros
-	envelope     []byte
-	body         []byte
-}
-
-// orNull keeps a driver from storing a nil slice as an empty one.
-func orNull(b []byte) any {
-	if b == nil {
-		return nil
-	}
-	return b
-}
-
-const insertRows = `INSERT INTO @messages (queue, state, priority, line, ticket, created, due, envelope, body) VALUES `
-
-// insert puts parcels in their queues, in order.
-func (t *txn) insert(parcels []*parcel) {
-	subscribers, lined := map[string][]string{}, map[string]bool{}
-	subscribed := func(typ string) []string {
-		queues, known := subscribers[typ]
-		if !known {
-			t.query(subscribedQueues, []any{typ}, collect(&queues))
-			subscribers[typ] = queues
-		}
-		return queues
-	}
-	var rows []row
-	for _, p := range parcels {
-		e, due := p.stored.GetEnvelope(), p.due(t.now)
-		queues := p.queues(subscribed)
-		p.reached, p.tickets, p.repeats = len(queues), nil, false
-		for _, queue := range queues {
-			r := row{queue: queue, state: ready, priority: p.priority(), due: due, body: p.body}
-			switch {
-			case p.isFuture():
-				r.ticket = futureTicket(e.GetId())
-			case p.want() != transport.Nothing:
-				r.ticket = identity(queue, e)
-			}
-			if r.ticket != nil {
-				p.tickets = append(p.tickets, r.ticket)
-			}
-			if p.dedup && !t.firstSight(identity(queue, e), t.store.dedupWindow) {
-				p.repeats = true
-				continue
-			}
-			if r.ticket != nil && len(e.GetId()) > 0 {
-				t.exec(`DELETE FROM @results WHERE id = ?`, r.ticket) // of an earlier use of its ID
-			}
-			r.envelope = encode(p.stored)
-			rows = append(rows, t.place(r, p, lined))
-		}
-	}
-	t.insertRows(rows)
-}
-
-// place decides a new row's state, so no row may leave its line until it is inserted.
-// lined has the lines that this transaction has added to.
-func (t *txn) place(r row, p *parcel, lined map[string]bool) row {
-	switch {
-	case r.due != 0:
-		r.state, t.timers = scheduled, true
-		return r
-	case p.keyed():
-		t.lock()
-		r.line = digest(r.queue, p.stored.GetEnvelope().GetKey())
-		if lined[string(r.line)] || t.has(`SELECT 1 FROM @messages WHERE queue = ? AND line = ? LIMIT 1`, r.queue, r.line) {
-			r.state = behind
-		}
-		lined[string(r.line)] = true
-	}
-	if r.state == ready {
-		t.touch(r.queue)
-	}
-	return r
-}
-
-func (t *txn) insertRows(rows []row) {
-	inChunks(rows, "(?, ?, ?, ?, ?, ?, ?, ?, ?)", func(rows []row, marks string) {
-		args := make([]any, 0, 9*len(rows))
-		for _, r := range rows {
-			args = append(args, r.queue, r.state, r.priority, orNull(r.line), orNull(r.ticket), t.now, r.due, r.envelope, r.body)
-		}
-		t.exec(insertRows+marks, args...)
-	})
-}
-
 // queues returns those that the parcel goes to.
 func (p *parcel) queues(subscribed func(typ string) []string) []string {
 	e, to := p.stored.GetEnvelope(), p.stored.GetTarget().Address()
@@ -207,15 +120,6 @@ func (p *parcel) queues(subscribed func(typ string) []string) []string {
 
 // subscribedQueues is a query for those that collect a type.
 const subscribedQueues = `SELECT '` + subscriptionPrefix + `' || name FROM @subscriptions WHERE type = ?`
-
-const firstSight = `INSERT INTO @seen AS seen (id, expires) VALUES (?, ?)
-	ON CONFLICT (id) DO UPDATE SET expires = excluded.expires WHERE seen.expires <= ?`
-
-// firstSight records an ID, and reports whether it was new.
-func (t *txn) firstSight(id []byte, window time.Duration) bool {
-	t.lock() // or two transactions could each wait for the other's IDs
-	return t.exec(firstSight, id, after(t.now, window), t.now)
-}
 
 // decodeStored gives a damaged envelope no type, so that its message becomes a dead letter.
 func decodeStored(data []byte) *wire.Stored {

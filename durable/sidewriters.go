@@ -1,0 +1,74 @@
+package durable
+
+import (
+	"context"
+	"slices"
+	"time"
+)
+
+// sideWriters is how many transactions may store sends while the keeper's is under way. Each takes a connection only meanwhile.
+const sideWriters = 2
+
+// farRound is how long the keeper's rounds must take for a send to be better off not waiting for the next.
+const farRound = 2 * time.Millisecond
+
+// startSideWriter begins one if that would be of use. It needs the lock.
+func (k *keeper) startSideWriter() {
+	if k.inRound && k.isFar && k.sideWriters < sideWriters && !k.isSideWriterStarting && len(k.writes) > 0 && k.isSimple(k.writes[len(k.writes)-1]) {
+		k.sideWriters++
+		k.isSideWriterStarting = true
+		k.store.tasks.Go(k.writeBeside)
+	}
+}
+
+// isSimple reports whether a write is a send that needs nothing else of a round.
+func (k *keeper) isSimple(w *write) bool {
+	p := w.parcel
+	return p != nil && !p.isForLater() && !(p.keyed() && k.stagedKeys.Load())
+}
+
+// writeBeside stores sends until there are none.
+func (k *keeper) writeBeside() {
+	w := writer{store: k.store}
+	ctx, cancel := context.WithTimeout(k.store.ctx, writeLimit)
+	err := w.connect(ctx) // first, so that no send waits for the pool
+	cancel()
+	k.mu.Lock()
+	k.isSideWriterStarting = false
+	for err == nil {
+		p := &plan{writes: k.takeWrites(k.isSimple)}
+		if len(p.writes) == 0 {
+			break
+		}
+		k.mu.Unlock()
+		err = k.transact(&w, func(t *txn) {
+			t.insert(p.parcels())
+			p.news = t.news
+		})
+		k.answer(p, err)
+		k.mu.Lock()
+		if k.noteReady(p.news) {
+			k.poke()
+		}
+	}
+	k.sideWriters--
+	broadcast(&k.changed)
+	k.mu.Unlock()
+	w.release()
+}
+
+// takeWrites returns the first that one transaction can have. It needs the lock.
+func (k *keeper) takeWrites(mayTake func(*write) bool) []*write {
+	n, limit := 0, maxBatch
+	for size := 0; n < len(k.writes) && size < maxBatchBytes; n++ {
+		w := k.writes[n]
+		if limit = min(limit, w.company); n >= limit || !mayTake(w) {
+			break
+		} else if w.parcel != nil {
+			size += len(w.parcel.body)
+		}
+	}
+	taken := slices.Clone(k.writes[:n])
+	k.writes = slices.Delete(k.writes, 0, n)
+	return taken
+}
