@@ -4,16 +4,19 @@ package durable_test
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -158,6 +161,7 @@ func TestFullFileKeepsExactlyWhatItAccepted(t *testing.T) {
 	check.Is(t, err, durable.ErrUnavailable)
 	check.Says(t, err, "full")
 	check.True(t, accepted > 0, "nothing fitted")
+	check.Says(t, full.Health(t.Context()), "full")
 	check.OK(t, full.close())
 
 	s := openSite(t, path)
@@ -203,4 +207,25 @@ func TestOpenTakesAPathAsItIs(t *testing.T) {
 		check.Equal(t, files, []string{name})
 		check.Equal(t, check.Must(openSite(t, path).store.Queues(t.Context())), map[string]int{"handler:entry": 1})
 	}
+}
+
+func TestAHandlerThatKeepsTheOneWriterPastALeaseCommits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := openSite(t, filepath.Join(t.TempDir(), "store.db"))
+		var runs check.Log[int]
+		slow := check.Must(actors.Handle(s.System, "slow", durable.Transactional(s.store, func(ctx context.Context, _ *sql.Tx, e entry) error {
+			runs.Add(e.N)
+			time.Sleep(18 * time.Second)
+			return ctx.Err()
+		}), actors.Paused()))
+		for i := range 3 {
+			check.OK(t, actors.Send(t.Context(), s.System, entry{strconv.Itoa(i), i}))
+		}
+		slow.Resume()
+		time.Sleep(5 * time.Minute)
+		check.Equal(t, runs.All(), upTo(3))
+		check.True(t, s.drained(), "some are still stored")
+		check.Equal(t, len(check.Must(s.DeadLetters().List(t.Context(), actors.Filter{}))), 0)
+		check.OK(t, s.close())
+	})
 }

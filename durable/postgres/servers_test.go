@@ -39,8 +39,7 @@ func TestConformanceOn18(t *testing.T) {
 	conform(t, server.NewDatabase)
 }
 
-func TestPoolerAnswers(t *testing.T) {
+func TestConformanceThroughPgBouncer(t *testing.T) {
 	t.Parallel()
-	pooler := pgtest.Start(t).StartPooler(t)
-	check.Equal(t, askAnew(t, check.Must(pooler.NewDatabase()), "SELECT 6 * 7"), 42)
+	conform(t, pgtest.Start(t).StartPooler(t).NewDatabase)
 }

@@ -1,0 +1,250 @@
+//go:build unix
+
+package postgres_test
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"log/slog"
+	"net/url"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/durable"
+	"github.com/mailroom/mailroom/durable/postgres"
+	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/internal/pgtest"
+	"github.com/mailroom/mailroom/mailbox"
+)
+
+type (
+	task struct{ Key string }
+	note struct{ Key string }
+)
+
+type node struct {
+	*actors.System
+	store *durable.Store
+}
+
+func startOn(t *testing.T, db *sql.DB, dialect durable.Dialect, opts ...durable.Option) node {
+	t.Helper()
+	store := check.Must(durable.Open(t.Context(), db, dialect, opts...))
+	sys := check.Must(actors.NewSystem(durable.WithStore(store), actors.WithLogger(slog.New(slog.DiscardHandler))))
+	t.Cleanup(func() { _ = errors.Join(sys.Close(), store.Close()) })
+	check.OK(t, actors.Register[task](sys, "task", actors.Via(store), actors.Key(func(m task) string { return m.Key })))
+	check.OK(t, actors.Register[note](sys, "note", actors.Via(store), actors.Key(func(m note) string { return m.Key })))
+	return node{sys, store}
+}
+
+func start(t *testing.T, address string, opts ...durable.Option) node {
+	t.Helper()
+	db, dialect, err := postgres.Connect(address)
+	check.OK(t, err)
+	return startOn(t, db, dialect, opts...)
+}
+
+func within(t *testing.T, d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), d)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func scalar[V any](t *testing.T, db *sql.DB, query string) (value V) {
+	t.Helper()
+	check.OK(t, db.QueryRowContext(t.Context(), query).Scan(&value))
+	return value
+}
+
+func ownPool(t *testing.T, address string) *sql.DB {
+	db, _, err := postgres.Connect(address)
+	check.OK(t, err)
+	t.Cleanup(func() { _ = db.Close() })
+	return db
+}
+
+func TestOnPostgreSQL(t *testing.T) {
+	server := pgtest.Start(t)
+	for name, test := range map[string]func(*testing.T, string){
+		"HandlersThatAlsoReadCannotUseUpThePool":    handlersThatAlsoReadCannotUseUpThePool,
+		"OnlyTheRepeatOfAStagedIDWaits":             onlyTheRepeatOfAStagedIDWaits,
+		"TheDatabasesDefaultsDoNotMatter":           theDatabasesDefaultsDoNotMatter,
+		"AnIdleNodeKeepsFewConnections":             anIdleNodeKeepsFewConnections,
+		"AWriteThatIsRefusedFailsAlone":             aWriteThatIsRefusedFailsAlone,
+		"ACommitOfKeysAndIDsIsOneRoundTrip":         aCommitOfKeysAndIDsIsOneRoundTrip,
+		"ANodeThatIsCutOffInACommitLetsGoOfTheLock": aNodeThatIsCutOffInACommitLetsGoOfTheLock,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, check.Must(server.NewDatabase()))
+		})
+	}
+}
+
+func handlersThatAlsoReadCannotUseUpThePool(t *testing.T, address string) {
+	const handlers = 40
+	n := start(t, address)
+	futures := check.Must(durable.NewFutures(n.System, durable.FutureConfig{Store: n.store}))
+	check.Must(actors.Handle(n.System, "tasks", durable.Transactional(n.store, func(ctx context.Context, tx *sql.Tx, _ task) error {
+		check.Must(tx.ExecContext(ctx, `SELECT pg_sleep(0.3)`)) // so that all have begun
+		_, err := futures.Lookup(ctx, "none")
+		check.Is(t, err, durable.ErrUnknownFuture)
+		return nil
+	}), actors.WithMailbox(mailbox.Concurrent(handlers))))
+	var senders sync.WaitGroup
+	for i := range handlers {
+		senders.Go(func() {
+			check.Equal(t, actors.Send(within(t, 30*time.Second), n.System, task{strconv.Itoa(i)}, actors.Confirm()), nil)
+		})
+	}
+	senders.Wait()
+}
+
+func onlyTheRepeatOfAStagedIDWaits(t *testing.T, address string) {
+	a, b := start(t, address), start(t, address)
+	staged, finish, repeated := make(chan struct{}), make(chan struct{}), make(chan error, 1)
+	check.Must(actors.Handle(a.System, "tasks", durable.Transactional(a.store, func(ctx context.Context, _ *sql.Tx, _ task) error {
+		err := actors.Send(ctx, a.System, note{"staged"}, actors.ID("same"))
+		close(staged)
+		select {
+		case <-finish:
+		case <-t.Context().Done():
+		}
+		return err
+	})))
+	check.OK(t, actors.Send(t.Context(), a.System, task{"a"}))
+	<-staged
+	go func() { repeated <- actors.Send(t.Context(), b.System, note{"repeat"}, actors.ID("same")) }()
+	const others = 100
+	for i := range others {
+		id := strconv.Itoa(i)
+		check.OK(t, actors.Send(within(t, 5*time.Second), []node{a, b}[i%2].System, note{id}, actors.ID(id)))
+	}
+	check.Equal(t, len(repeated), 0)
+	close(finish)
+	check.OK(t, <-repeated)
+	check.Equal(t, check.Must(b.store.Queues(t.Context()))["handler:note"], others+1)
+}
+
+func theDatabasesDefaultsDoNotMatter(t *testing.T, address string) {
+	db, name := ownPool(t, address), check.Must(url.Parse(address)).Path[1:]
+	for _, statement := range []string{
+		`ALTER DATABASE ` + name + ` SET synchronous_commit = off`,
+		`ALTER DATABASE ` + name + ` SET default_transaction_isolation = 'repeatable read'`,
+		`CREATE TABLE effects (synced TEXT)`,
+		`CREATE FUNCTION note_sync() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN UPDATE effects SET synced = current_setting('synchronous_commit') WHERE synced IS NULL; RETURN NULL; END $$`,
+		`CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON effects INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note_sync()`,
+	} {
+		check.Must(db.ExecContext(t.Context(), statement))
+	}
+	n := start(t, address, durable.Lease(4*time.Second))
+	var runs atomic.Int32
+	write := func(ctx context.Context, tx *sql.Tx) error {
+		runs.Add(1)
+		_, err := tx.ExecContext(ctx, `INSERT INTO effects SELECT NULL FROM pg_sleep(2.5)`) // its lease is renewed meanwhile
+		return err
+	}
+	check.Must(actors.Handle(n.System, "stored", durable.Transactional(n.store, func(ctx context.Context, tx *sql.Tx, _ task) error { return write(ctx, tx) })))
+	check.Must(actors.Handle(n.System, "in memory", durable.Transactional(n.store, func(ctx context.Context, tx *sql.Tx, _ int) error { return write(ctx, tx) })))
+	check.OK(t, actors.Send(within(t, 30*time.Second), n.System, task{"a"}, actors.Confirm()))
+	check.OK(t, actors.Send(within(t, 30*time.Second), n.System, 1, actors.ID("1"), actors.Confirm()))
+	check.Equal(t, runs.Load(), 2)
+	check.Equal(t, scalar[string](t, db, `SELECT string_agg(synced, ' ') FROM effects`), "on on")
+}
+
+func anIdleNodeKeepsFewConnections(t *testing.T, address string) {
+	const limit = 8
+	n, db := start(t, address+"&application_name=node", durable.Connections(limit)), ownPool(t, address)
+	inUse := func() int {
+		return scalar[int](t, db, `SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'node'`)
+	}
+	var users sync.WaitGroup
+	for range 3 * limit {
+		users.Go(func() { check.Must(n.store.DB().ExecContext(t.Context(), `SELECT pg_sleep(0.2)`)) })
+	}
+	users.Wait()
+	check.Equal(t, inUse(), limit+1) // and the one that listens
+	for ctx := within(t, 30*time.Second); inUse() > 2; time.Sleep(100 * time.Millisecond) {
+		check.OK(t, ctx.Err())
+	}
+	check.Is(t, check.Err(postgres.Open(t.Context(), address, durable.Connections(3))), actors.ErrInvalid)
+}
+
+func aWriteThatIsRefusedFailsAlone(t *testing.T, address string) {
+	n := start(t, address)
+	check.Must(n.store.DB().ExecContext(t.Context(), `ALTER TABLE mailroom_messages ADD CHECK (position('bad' IN body) = 0)`))
+	var senders sync.WaitGroup
+	for i := range 200 {
+		senders.Go(func() {
+			if key := strconv.Itoa(i); i%50 == 7 {
+				check.Is(t, actors.Send(t.Context(), n.System, task{"bad"}, actors.ID(key)), durable.ErrUnavailable)
+			} else {
+				check.Equal(t, actors.Send(t.Context(), n.System, task{key}, actors.ID(key)), nil)
+			}
+		})
+	}
+	senders.Wait()
+	check.Equal(t, check.Must(n.store.Queues(t.Context()))["handler:task"], 196)
+	check.OK(t, n.Health(t.Context()))
+}
+
+func aCommitOfKeysAndIDsIsOneRoundTrip(t *testing.T, address string) {
+	db, dialect, err := postgres.Connect(address)
+	check.OK(t, err)
+	var isCounting atomic.Bool
+	var whole, parts atomic.Int32
+	pipeline := dialect.Pipeline
+	dialect.Pipeline = func(ctx context.Context, conn *sql.Conn, statements []durable.Statement) (int, error) {
+		hasCommit := false
+		for _, s := range statements {
+			hasCommit = hasCommit || s.SQL == "COMMIT"
+		}
+		if isCounting.Load() && hasCommit && statements[0].SQL == dialect.Begin {
+			whole.Add(1)
+		} else if isCounting.Load() {
+			parts.Add(1)
+		}
+		return pipeline(ctx, conn, statements)
+	}
+	n := startOn(t, db, dialect)
+	check.Must(actors.Handle(n.System, "tasks", func(context.Context, task) error { return nil }))
+	check.OK(t, actors.Send(t.Context(), n.System, task{"first"}, actors.Confirm()))
+	isCounting.Store(true)
+	var senders sync.WaitGroup
+	for i := range 100 {
+		senders.Go(func() {
+			check.Equal(t, actors.Send(within(t, 30*time.Second), n.System, task{strconv.Itoa(i % 10)}, actors.ID(strconv.Itoa(i)), actors.Confirm()), nil)
+		})
+	}
+	senders.Wait()
+	check.True(t, whole.Load() >= 10 && parts.Load() == 0, "%d transactions were one round trip, and the others took %d", whole.Load(), parts.Load())
+}
+
+func aNodeThatIsCutOffInACommitLetsGoOfTheLock(t *testing.T, address string) {
+	db, dialect, err := postgres.Connect(address)
+	check.OK(t, err)
+	var isCut atomic.Bool
+	pipeline, hasLock := dialect.Pipeline, make(chan struct{})
+	dialect.Pipeline = func(ctx context.Context, conn *sql.Conn, statements []durable.Statement) (int, error) {
+		for i, s := range statements {
+			if s.SQL == "SELECT pg_advisory_xact_lock(hashtext($1))" && isCut.Swap(false) {
+				succeeded, _ := pipeline(ctx, conn, statements[:i+1])
+				close(hasLock)
+				<-ctx.Done()
+				return succeeded, ctx.Err()
+			}
+		}
+		return pipeline(ctx, conn, statements)
+	}
+	cut, other := startOn(t, db, dialect), start(t, address)
+	isCut.Store(true)
+	go func() { _ = actors.Send(t.Context(), cut.System, task{"a"}) }()
+	<-hasLock
+	check.OK(t, actors.Send(within(t, 8*time.Second), other.System, task{"b"}))
+	check.OK(t, cut.store.Close())
+}
