@@ -3,6 +3,7 @@ package durable
 import (
 	"context"
 	"fmt"
+	"strings"
 )
 
 // The states of a row of messages. They are stored, and stand as digits in the
@@ -77,25 +78,54 @@ func migrations() [][]string {
 	}}
 }
 
-// migrate holds the store's lock throughout, so nodes that start together take turns.
+// The SQLSTATEs of a role that lacks a right, and of a change to a published table that has no primary key.
+const (
+	notAllowed        = "42501"
+	noReplicaIdentity = "55000"
+)
+
+// migrate tries to create before it looks, since a look alone could find another schema's tables on the search path.
 func (s *Store) migrate(ctx context.Context) error {
+	err := s.migrateAfter(ctx, `CREATE TABLE IF NOT EXISTS @schema (version INTEGER NOT NULL)`)
+	if sqlState(err) == noReplicaIdentity { // every other table has a primary key
+		err = s.migrateAfter(ctx, `ALTER TABLE @schema REPLICA IDENTITY FULL`)
+	}
+	if sqlState(err) != notAllowed {
+		return err
+	}
+	// PostgreSQL wants the right to create even for a table that exists.
+	if again := s.migrateAfter(ctx, ""); !strings.HasPrefix(sqlState(again), notAllowed[:2]) { // the class has missing tables too
+		return again
+	}
+	refusal := strings.TrimPrefix(err.Error(), ErrUnavailable.Error()+": ") // since waiting will not help
+	return invalidf("this role may not create, migrate or read the %s tables; open the store once as a role that may, "+
+		"and grant this one SELECT, INSERT, UPDATE and DELETE on them: %s", s.prefix, refusal)
+}
+
+// migrateAfter starts with a statement, unless that is empty. It holds the store's
+// lock throughout, so nodes that start together take turns.
+func (s *Store) migrateAfter(ctx context.Context, first string) error {
 	w := &writer{store: s}
 	defer w.disconnect()
-	steps, version := migrations(), 0
+	steps, version, hasVersion := migrations(), 0, false
 	err := w.transact(ctx, func(t *txn) {
-		t.lock()
-		t.execOnce(`CREATE TABLE IF NOT EXISTS @schema (version INTEGER NOT NULL)`)
-		t.query(`SELECT version FROM @schema`, nil, func(scan scanner) { scan(&version) })
+		if t.lock(); first != "" {
+			t.execOnce(first)
+		}
+		t.query(`SELECT version FROM @schema`, nil, func(scan scanner) { scan(&version); hasVersion = true })
 		if version >= len(steps) {
 			return
+		}
+		if hasVersion { // before the steps, so that no long migration is undone for want of a replica identity
+			t.exec(`UPDATE @schema SET version = ?`, len(steps))
+		} else {
+			t.exec(`INSERT INTO @schema VALUES (?)`, len(steps))
 		}
 		for _, step := range steps[version:] {
 			for _, statement := range step {
 				t.execOnce(statement)
 			}
 		}
-		t.exec(`DELETE FROM @schema`)
-		t.exec(`INSERT INTO @schema VALUES (?)`, len(steps))
 	})
 	if err == nil && version > len(steps) {
 		return fmt.Errorf("%w: the %s tables are at version %d, and it knows up to %d; upgrade it", ErrNewerSchema, s.prefix, version, len(steps))
