@@ -20,6 +20,7 @@ type Registry struct {
 	MaxSize int    // of a message that leaves the process
 
 	types     sync.Map // reflect.Type to *Type
+	families  sync.Map // reflect.Type, without its stars, to *family
 	sentinels sync.Map // name to error
 
 	mu           sync.Mutex
@@ -32,6 +33,7 @@ type Type struct {
 	Go reflect.Type
 
 	registry *Registry
+	family   *family
 	settings atomic.Pointer[Settings]
 	wire     atomic.Pointer[Wire]
 	claimed  string // the wire name that it has, or is being given; guarded by the registry's lock
@@ -57,7 +59,7 @@ func (s *Settings) names() []string { return append([]string{s.Name}, s.Aliases.
 func (r *Registry) Type(typ reflect.Type) *Type {
 	found, ok := r.types.Load(typ)
 	if !ok {
-		found, _ = r.types.LoadOrStore(typ, &Type{Go: typ, registry: r})
+		found, _ = r.types.LoadOrStore(typ, &Type{Go: typ, registry: r, family: r.familyOf(typ)})
 	}
 	return found.(*Type) //nolint:forcetypeassert // see types
 }
@@ -91,7 +93,13 @@ func (r *Registry) Claim(s *Settings) error {
 }
 
 // Commit gives a claimed type its settings.
-func (r *Registry) Commit(s *Settings) { r.Type(s.Go).settings.Store(s) }
+func (r *Registry) Commit(s *Settings) {
+	t := r.Type(s.Go)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	t.settings.Store(s)
+	r.review(t.family)
+}
 
 // Undo takes back Claim, and Commit.
 func (r *Registry) Undo(s *Settings) {
@@ -103,6 +111,7 @@ func (r *Registry) Undo(s *Settings) {
 	}
 	t.claimed = ""
 	t.settings.Store(nil)
+	r.review(t.family)
 }
 
 // ClaimName reserves the default wire name of a type that is about to meet other processes.

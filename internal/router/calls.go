@@ -98,7 +98,7 @@ func findOne[T any](s *sending, to *Actor, msg T) (local *Actor, err error) {
 		}
 		return to, to.checkCommand(s.route)
 	}
-	if s.route, err = routeOf(s.sys, msg); err != nil {
+	if s.route, err = routeToSend(s.sys, msg); err != nil {
 		return nil, err
 	}
 	handlers := s.route.Targets().Handlers
@@ -127,7 +127,7 @@ func Publish[T any](ctx context.Context, sys *System, msgs []T, opts []SendOptio
 	s.address.isCopied, s.address.insists = true, s.address.only != ""
 	var awaited []leg
 	for meta := s.Meta; accepted < len(msgs) && refusal == nil; s.Meta = meta {
-		if s.route, refusal = routeOf(sys, msgs[accepted]); refusal == nil {
+		if s.route, refusal = routeToSend(sys, msgs[accepted]); refusal == nil {
 			s.via = s.route.Transport()
 			awaited, refusal = publish(ctx, &s, s.route.Targets().Subscribers, msgs[accepted], awaited)
 		}

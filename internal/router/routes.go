@@ -75,6 +75,15 @@ func routeOf[T any](s *System, msg T) (*Route, error) {
 	return s.Route(typ), nil
 }
 
+// routeToSend is routeOf for a message that a user sends by its type.
+func routeToSend[T any](s *System, msg T) (*Route, error) {
+	rt, err := routeOf(s, msg)
+	if err != nil {
+		return nil, err
+	}
+	return rt, rt.CheckStars()
+}
+
 // Targets returns the type's actors in this process.
 func (rt *Route) Targets() *Targets {
 	if t := rt.cached.Load(); t != nil {

@@ -62,7 +62,7 @@ func Run(t *testing.T, s Subject) {
 	t.Helper()
 	var cases sync.WaitGroup
 	turns := make(chan struct{}, 10) // they mostly wait, so not by the number of cores
-	for i, c := range slices.Concat(deployCases(), ownerCases(), sideCases(), diversionCases(), stuckCases(), failureCases(), routingCases(), requestCases(), orderCases(), letterCases(), topicCases(), foreignCases(), eventCases(), bytesCases()) {
+	for i, c := range slices.Concat(deployCases(), ownerCases(), sideCases(), diversionCases(), stuckCases(), failureCases(), routingCases(), requestCases(), orderCases(), letterCases(), topicCases(), foreignCases(), eventCases(), pointerCases(), bytesCases()) {
 		turns <- struct{}{}
 		cases.Go(func() {
 			defer func() { <-turns }()
