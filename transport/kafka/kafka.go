@@ -37,7 +37,7 @@ type Config struct {
 	TopicConfigs map[string]string
 	// AcceptLoss names topics, as Kafka spells them, that are used whatever their settings.
 	// Any other is refused if it would drop dead letters, or drop a queue's messages
-	// sooner than a topic made from this Config.
+	// sooner or sync them less often than a topic made from this Config.
 	AcceptLoss []string
 	// MaxSize limits a message with its headers. The default is 1,000,000 bytes, which
 	// a topic with Kafka's defaults takes.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"testing"
@@ -34,6 +35,7 @@ func runBehaviours(t *testing.T, server *kafkatest.Clients) {
 		"ALetterBoxThatExpiresIsRefused":                   aLetterBoxThatExpiresIsRefused,
 		"ATopicWithASmallerLimit":                          aTopicWithASmallerLimit,
 		"ATopicThatDropsMessagesIsRefused":                 aTopicThatDropsMessagesIsRefused,
+		"ATopicThatDoesNotSyncIsRefused":                   aTopicThatDoesNotSyncIsRefused,
 		"MessagesThatExpiredWhileDownAreReported":          messagesThatExpiredWhileDownAreReported,
 		"MessagesThatExpiredBehindASlowHandlerAreReported": messagesThatExpiredBehindASlowHandlerAreReported,
 		"AnExpiredTransactionMarkerIsNoLoss":               anExpiredTransactionMarkerIsNoLoss,
@@ -65,14 +67,21 @@ func siteOf(s *kafkatest.Server) site {
 	return site{Clients: &s.Clients, prefix: "mailroom", topic: "numbers"}
 }
 
-// create makes a topic of one partition, as an operator would.
+// create makes a topic of one partition, which syncs each write, as an operator would.
 func (s site) create(t *testing.T, topic string, configs map[string]string) {
+	t.Helper()
+	all := map[string]string{"flush.messages": "1"}
+	maps.Copy(all, configs)
+	s.createWith(t, topic, -1, all)
+}
+
+func (s site) createWith(t *testing.T, topic string, replicas int16, configs map[string]string) {
 	t.Helper()
 	settings := map[string]*string{}
 	for name, value := range configs {
 		settings[name] = &value
 	}
-	check.OK(t, check.Err(s.admin.CreateTopic(t.Context(), 1, -1, settings, topic)))
+	check.OK(t, check.Err(s.admin.CreateTopic(t.Context(), 1, replicas, settings, topic)))
 	check.Await(t, "the topic", func() bool { return s.describe(t, topic).ErrorCode == 0 })
 }
 

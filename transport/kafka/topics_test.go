@@ -5,6 +5,7 @@ package kafka_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"testing"
 	"time"
@@ -46,6 +47,51 @@ func TestATopicWithFewReplicasSyncsEachWrite(t *testing.T) {
 		for _, topic := range check.Must(kadm.NewClient(s.Client(t)).DescribeTopicConfigs(t.Context(), "numbers", "mailroom.dead", "mailroom.roster")) {
 			check.Equal(t, slices.ContainsFunc(topic.Configs, func(c kadm.Config) bool { return c.Key == "flush.messages" && c.MaybeValue() == "1" }), syncs)
 		}
+	}
+}
+
+func aTopicThatDoesNotSyncIsRefused(t *testing.T, all site) {
+	for _, kind := range []string{"queue", "dead", "roster"} {
+		s := all
+		s.prefix, s.topic = s.prefix+kind, s.topic+kind
+		topic, configs := s.prefix+"."+kind, map[string]string{"cleanup.policy": "compact"}
+		if kind == "queue" {
+			topic, configs = s.topic, map[string]string{"retention.ms": "-1"}
+		}
+		s.createWith(t, topic, 1, configs)
+		subscribe := func(c kafka.Config) error { return check.Err(actors.Subscribe(start(t, s, c), "log", refuse)) }
+		err := subscribe(kafka.Config{})
+		check.Is(t, err, actors.ErrInvalid)
+		check.Says(t, err, topic, "flush.messages to 1", "AcceptLoss")
+		if kind == "queue" {
+			check.Says(t, actors.Send(t.Context(), start(t, s, kafka.Config{}), 1), "flush.messages")
+		}
+		check.OK(t, subscribe(kafka.Config{AcceptLoss: []string{topic}}))
+
+		cure := []kadm.AlterConfig{{Name: "flush.messages", Value: new("1")}}
+		check.OK(t, check.Must(s.admin.AlterTopicConfigs(t.Context(), cure, topic))[0].Err)
+		check.Await(t, "the cure to work", func() bool { return subscribe(kafka.Config{}) == nil })
+	}
+}
+
+func TestATopicIsJudgedByItsOwnReplicas(t *testing.T) {
+	t.Parallel()
+	server := kafkatest.Start(t)
+	for i, c := range []struct {
+		replicas  int16
+		flush     string
+		config    kafka.Config
+		isRefused bool
+	}{
+		{replicas: 3, flush: "1000", config: kafka.Config{Replicas: 1}},
+		{replicas: 2, flush: "2", isRefused: true},
+		{replicas: 2, flush: "1"},
+		{replicas: 1, flush: "100", config: kafka.Config{TopicConfigs: map[string]string{"flush.messages": "100"}}},
+	} {
+		s := newSite(t, &server.Clients, fmt.Sprint("r", i))
+		s.createWith(t, s.topic, c.replicas, map[string]string{"retention.ms": "-1", "flush.messages": c.flush})
+		err := check.Err(actors.Subscribe(start(t, s, c.config), "log", refuse))
+		check.True(t, (err != nil) == c.isRefused, "%+v: %v", c, err)
 	}
 }
 

@@ -3,6 +3,7 @@ package kafkadriver
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,7 +18,7 @@ import (
 	"github.com/mailroom/mailroom/transport/broker"
 )
 
-// checkQueue refuses a lasting queue whose topic would drop messages sooner than one that the driver makes.
+// checkQueue refuses a lasting queue whose topic would drop messages sooner than one that the driver makes, or lose them in a power cut.
 // A topic that has passed is not asked again, since to stop consuming it would only lose more.
 // A topic whose settings cannot be read passes, and a session reports what it drops.
 func (d *driver) checkQueue(ctx context.Context, q broker.Queue) error {
@@ -25,7 +26,7 @@ func (d *driver) checkQueue(ctx context.Context, q broker.Queue) error {
 	if q.Temporary || slices.Contains(d.AcceptLoss, topic) || !d.checked.when(topic).IsZero() {
 		return nil
 	}
-	actual, err := d.settingsOf(ctx, topic)
+	actual, replicas, err := d.settingsOf(ctx, topic)
 	if err != nil {
 		return err
 	}
@@ -42,6 +43,9 @@ func (d *driver) checkQueue(ctx context.Context, q broker.Queue) error {
 			return refuse(setting, wanted[setting])
 		}
 	}
+	if err := d.checkSyncs(topic, Messages, actual, replicas); err != nil {
+		return err
+	}
 	d.checked.add(topic)
 	return nil
 }
@@ -51,7 +55,7 @@ func (d *driver) checkBox(ctx context.Context, topic string) error {
 	if slices.Contains(d.AcceptLoss, topic) || time.Since(d.checked.when(topic)) < time.Minute {
 		return nil
 	}
-	actual, err := d.settingsOf(ctx, topic)
+	actual, replicas, err := d.settingsOf(ctx, topic)
 	if err != nil {
 		return err
 	}
@@ -64,8 +68,22 @@ func (d *driver) checkBox(ctx context.Context, topic string) error {
 	if strings.Contains(policy, "delete") && !keepsAll {
 		return sentinel.Invalidf("it would let what it keeps expire; set its cleanup.policy to compact")
 	}
+	if err := d.checkSyncs(topic, Letters, actual, replicas); err != nil {
+		return err
+	}
 	d.checked.add(topic)
 	return nil
+}
+
+// checkSyncs refuses a topic that syncs less often than one that the driver would make with as many replicas.
+func (d *driver) checkSyncs(topic string, use Use, actual settings, replicas int16) error {
+	const setting = "flush.messages"
+	wanted := d.Configs(use, replicas)[setting]
+	if len(actual) == 0 || !isLess(wanted, actual[setting]) {
+		return nil
+	}
+	return sentinel.Invalidf("with a replication factor of %d, a power cut would lose messages that it has confirmed but not synced; set its %s to %s, or name %q in Config.AcceptLoss",
+		replicas, setting, wanted, topic)
 }
 
 // settings are a topic's, in lower case.
@@ -83,11 +101,11 @@ func isLess(limit, other string) bool {
 	return err != nil || b < 0 || a < b
 }
 
-// settingsOf returns none if the service cannot tell them, or this user may not ask.
-func (d *driver) settingsOf(ctx context.Context, topic string) (settings, error) {
-	_, _, err := d.describe(ctx, topic)
+// settingsOf returns no settings if the service cannot tell them, or this user may not ask. replicas is the fewest that a partition has.
+func (d *driver) settingsOf(ctx context.Context, topic string) (_ settings, replicas int16, _ error) {
+	t, _, err := d.describe(ctx, topic)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	described, err := patiently(ctx, func() (kadm.ResourceConfig, error) {
 		all, err := d.admin.DescribeTopicConfigs(ctx, topic)
@@ -98,15 +116,19 @@ func (d *driver) settingsOf(ctx context.Context, topic string) (settings, error)
 	})
 	if err != nil {
 		if isAny(err, kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.UnsupportedVersion) || d.lacks(ctx, kmsg.DescribeConfigs) {
-			return nil, nil
+			return nil, 0, nil
 		}
-		return nil, fmt.Errorf("reading its settings: %w", err)
+		return nil, 0, fmt.Errorf("reading its settings: %w", err)
 	}
 	actual := settings{}
 	for _, c := range described.Configs {
 		actual[c.Key] = strings.ToLower(c.MaybeValue())
 	}
-	return actual, nil
+	fewest := math.MaxInt16
+	for _, p := range t.Partitions {
+		fewest = min(fewest, len(p.Replicas))
+	}
+	return actual, int16(fewest), nil
 }
 
 // lacks reports whether the service says that it has no such request.
