@@ -5,13 +5,15 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/mailroom/mailroom/transport"
 )
 
 // claim is one source's look at its queue, in one round.
 type claim struct {
 	source       *source
 	intake       *intake
-	home         *sighting
+	stay         *transport.Lease // of its home
 	room         int
 	isIdle       bool // its source holds nothing
 	isHungry     bool // its queue may have had ready rows before the round
@@ -44,8 +46,6 @@ func (t *txn) claim(c *claim) {
 	t.flush()
 	switch {
 	case c.hasSuspects && !c.isIdle: // drop will look again
-		return
-	case c.home != nil && !t.takeHome(c): // the next poll will
 		return
 	case c.hasSuspects:
 		c.room = 1
@@ -115,9 +115,7 @@ func (c *claim) conclude(validUntil time.Time) {
 	s.maybe = s.maybe || c.isUnfinished || c.isFull() || s.isCareful && !c.isCareful
 	slices.SortFunc(c.holds, func(a, b *hold) int { return cmp.Or(cmp.Compare(a.priority, b.priority), cmp.Compare(a.seq, b.seq)) })
 	for _, h := range c.holds {
-		if h.validUntil = validUntil; s.home != nil {
-			h.stay = s.home.stay
-		}
+		h.validUntil, h.stay = validUntil, c.stay
 		if !c.isCareful && c.intake != nil && c.intake.lacks(h.decode().GetEnvelope().GetType()) {
 			s.isCareful = true // so that it is set aside next time
 			s.giveBack(h)

@@ -38,7 +38,8 @@ type keeper struct {
 	writes   []*write
 	outcomes []outcome
 	sources  map[string]*source // by queue
-	look     bool               // another process may have written
+	homes    map[*home]struct{}
+	look     bool // another process may have written
 	renew    bool
 	watchFor time.Time // until when a transaction of the user's is expected to commit
 	draining bool
@@ -73,6 +74,7 @@ type write struct {
 
 func (k *keeper) init(s *Store) {
 	k.store, k.writer.store, k.wake, k.sources = s, s, make(chan struct{}, 1), map[string]*source{}
+	k.homes = map[*home]struct{}{}
 }
 
 func (k *keeper) poke() { poke(k.wake) }
@@ -306,15 +308,20 @@ func (k *keeper) stopClaiming(context.Context) error {
 	return nil
 }
 
-// flush waits until every outcome is recorded.
+// flush is called once the actors have stopped. It waits until every outcome is recorded, and every home is free.
 func (k *keeper) flush(ctx context.Context) error {
+	k.mu.Lock()
+	for h := range k.homes {
+		h.close()
+	}
+	k.mu.Unlock()
 	err := k.await(ctx, func() bool {
 		for _, s := range k.sources {
 			if len(s.holds) > 0 {
 				return false
 			}
 		}
-		return !k.inRound && k.sideWriters == 0 && len(k.writes) == 0
+		return !k.inRound && k.sideWriters+len(k.homes) == 0 && len(k.writes) == 0
 	})
 	if err != nil {
 		return fmt.Errorf("some outcomes were not stored, so their messages will come again: %w", err)

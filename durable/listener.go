@@ -19,10 +19,7 @@ func (s *Store) Listen(ctx context.Context, e transport.Endpoint, consumer trans
 	}
 	l := &listener{store: s, endpoint: e, consumer: consumer, sources: map[string]*source{}}
 	if e.Keyed && storable(e.Name) {
-		l.home = newHome(e, consumer)
-		if err := s.do(ctx, l.home.add); err != nil {
-			return nil, err
-		}
+		l.home = newHome(s, e.Name, consumer)
 	}
 	return l, l.SetTypes(ctx, e.Types)
 }
@@ -61,6 +58,9 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 			return err
 		}
 	}
+	if l.home != nil {
+		l.home.setQueues(queues)
+	}
 	for _, queue := range queues {
 		s := &source{queue: queue, intake: in, home: l.home, base: 2 * min(e.AtOnce, maxAhead), most: e.Prefetch, fallback: e.General && e.Kind == transport.Handler}
 		if e.Delayed {
@@ -86,9 +86,15 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 	return nil
 }
 
-func (l *listener) Withdraw(context.Context, bool) { l.Close(nil) }
-
 func (l *listener) Close(*transport.RemoteError) {
+	if l.Withdraw(context.Background(), false); l.home != nil {
+		l.store.keeper.mu.Lock()
+		defer l.store.keeper.mu.Unlock()
+		l.home.close()
+	}
+}
+
+func (l *listener) Withdraw(context.Context, bool) {
 	k := &l.store.keeper
 	k.mu.Lock()
 	wasOpen := !l.closed

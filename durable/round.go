@@ -12,7 +12,6 @@ type plan struct {
 	outcomes []outcome
 	renewals []*hold
 	claims   []*claim
-	homes    map[*home]*sighting
 
 	waiters uint64 // see [waiters.soFar]
 
@@ -121,10 +120,6 @@ func (k *keeper) plan(now time.Time) *plan {
 		if k.renew {
 			p.renewals = s.appendHolds(p.renewals)
 		}
-		if s.home != nil {
-			seen := p.sightingOf(s.home)
-			seen.isInUse = seen.isInUse || len(s.holds) > 0 && !k.draining && !s.closed
-		}
 		if c := s.prepare(p, now); c != nil && !k.draining {
 			p.claims = append(p.claims, c)
 		}
@@ -162,9 +157,6 @@ func (k *keeper) execute(t *txn, p *plan) {
 		}
 	}
 	p.renewed = fenced(t, p.renewals, `UPDATE @messages SET due = {now} + ?`, t.store.lease.Microseconds())
-	if p.look {
-		t.lookAtHomes(p)
-	}
 	if isDue || t.timers && needsClock {
 		t.advance()
 	}
@@ -200,9 +192,6 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 		for _, h := range p.renewals {
 			h.validUntil = validUntil
 		}
-	}
-	for _, entities := range k.settleHomes(p, start, err) {
-		defer entities.Rebalance() // with no lock held
 	}
 	if err != nil {
 		// Outcomes are tried again for as long as their leases last.

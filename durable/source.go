@@ -64,7 +64,7 @@ func (k *keeper) consume(s *source) {
 // roomAfter returns how many rows to claim once so many have been given up.
 func (s *source) roomAfter(leaving int) int {
 	held := len(s.holds) - leaving
-	if s.closed || s.givesWay() || held > 0 && (s.alone || s.bytes > maxAheadBytes) {
+	if s.closed || s.givesWay() || s.home != nil && !s.home.isHere() || held > 0 && (s.alone || s.bytes > maxAheadBytes) {
 		return 0
 	}
 	limit := cmp.Or(s.most, s.base+min(max(s.settled, s.settledBefore), maxAhead))
@@ -100,9 +100,9 @@ func (s *source) prepare(p *plan, now time.Time) *claim {
 		return nil
 	}
 	c := &claim{source: s, intake: s.intake, room: room, isIdle: len(s.holds) == leaving, isHungry: s.maybe}
-	c.isCareful = s.isCareful || s.home != nil || s.keeper.store.dialect.Pipeline == nil
+	c.isCareful = s.isCareful || s.keeper.store.dialect.Pipeline == nil
 	if s.home != nil {
-		c.home = p.sightingOf(s.home)
+		c.stay = s.home.stay
 	}
 	s.maybe = false // or what a side writer adds meanwhile would be forgotten
 	return c

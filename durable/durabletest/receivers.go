@@ -24,6 +24,8 @@ func receiverCases() []testCase {
 	return []testCase{
 		{"EntitiesNeedAKey", entitiesNeedAKey},
 		{"EntityHasOneState", entityHasOneState},
+		{"AnEntityWithATimerLivesOnOneNode", entityWithATimerLivesOnOneNode},
+		{"EntitiesMoveAtOnceAfterACleanStop", entitiesMoveAtOnceAfterACleanStop},
 		{"EntitiesStayWhileAHandlerRuns", entitiesStayWhileAHandlerRuns},
 		{"NoDuplicatesIsRefused", noDuplicatesIsRefused},
 		{"BacklogWaitsForItsTypeToBeRegistered", backlogWaitsForItsType},
@@ -202,7 +204,7 @@ func entityHasOneState(w *world) {
 	a, b := w.jobNode(), w.jobNode()
 	host(a)
 	w.sendJob(a, job{0, "a"}, actors.Confirm())
-	time.Sleep(1100 * time.Millisecond) // so that its claim lapses, with no other taker
+	time.Sleep(1100 * time.Millisecond) // it stays while it is idle
 	w.sendJob(a, job{1, "a"}, actors.Confirm())
 	check.Equal(w.T, made.Load(), 1)
 	host(b)
@@ -212,6 +214,66 @@ func entityHasOneState(w *world) {
 		w.sendJob(a, job{3, "a"}, actors.Confirm())
 	}
 	check.Equal(w.T, counts.All(), numbersBelow(8))
+}
+
+// hostSavers runs entities that count their jobs, and save the count with a timer and as they stop.
+func (w *world) hostSavers(n *node, saved, made *atomic.Int64) {
+	check.Must(actors.Entities(n.System, "counters", jobKey, func(ctx context.Context, key string) (*saver, error) {
+		made.Add(1)
+		_, err := actors.Every(ctx, 50*time.Millisecond, job{-1, key})
+		return &saver{saved.Load(), saved}, err
+	}))
+}
+
+type saver struct {
+	count int64
+	saved *atomic.Int64
+}
+
+func (s *saver) Receive(_ context.Context, j job) error {
+	if j.N < 0 {
+		s.saved.Store(s.count)
+	} else {
+		s.count++
+	}
+	return nil
+}
+
+func (s *saver) OnStop(context.Context) error {
+	time.Sleep(400 * time.Millisecond)
+	s.saved.Store(s.count)
+	return nil
+}
+
+func entityWithATimerLivesOnOneNode(w *world) {
+	var saved, made atomic.Int64
+	nodes := []*node{w.jobNode(), w.jobNode()}
+	for _, n := range nodes {
+		w.hostSavers(n, &saved, &made)
+	}
+	for i := range 4 {
+		w.sendJob(nodes[i%2], job{i, "a"}, actors.Confirm())
+		time.Sleep(1300 * time.Millisecond)
+	}
+	check.Equal(w.T, made.Load(), 1)
+	check.Await(w.T, "the count to be saved", func() bool { return saved.Load() == 4 })
+}
+
+func entitiesMoveAtOnceAfterACleanStop(w *world) {
+	var saved, made atomic.Int64
+	first, second := w.jobNode(durable.Lease(time.Hour)), w.jobNode(durable.Lease(time.Hour))
+	w.hostSavers(first, &saved, &made)
+	w.sendJob(second, job{0, "a"}, actors.Confirm())
+	w.hostSavers(second, &saved, &made)
+	stopped, sent := make(chan error, 1), int64(1)
+	go func() { stopped <- first.stop(time.Minute) }()
+	for ; len(stopped) == 0; sent++ {
+		w.sendJob(second, job{1, "a"}, actors.Confirm())
+	}
+	check.OK(w.T, <-stopped)
+	w.sendJob(second, job{2, "a"}, actors.Confirm())
+	check.OK(w.T, second.stop(time.Minute))
+	check.Equal(w.T, []int64{saved.Load(), made.Load()}, []int64{sent + 1, 2})
 }
 
 func entitiesStayWhileAHandlerRuns(w *world) {
@@ -233,7 +295,7 @@ func entitiesStayWhileAHandlerRuns(w *world) {
 	w.sendJob(host("first"), job{0, "slow"})
 	check.Await(w.T, "the slow handler", func() bool { return hosts.Len() == 1 })
 	second := host("second")
-	time.Sleep(1500 * time.Millisecond) // longer than a claim lasts by itself
+	time.Sleep(1500 * time.Millisecond)
 	w.sendJob(second, job{1, "quick"}, actors.Confirm())
 	check.Equal(w.T, hosts.All(), []string{"first", "first"})
 }

@@ -127,18 +127,14 @@ func (n *node) creditAll(opts ...actors.SendOption) {
 	}
 }
 
-func (w *world) onlyBrokers(n *node) {
-	if _, is := n.Carrier.(*broker.Broker); !is {
-		w.Skip("a store gives the keys to whichever node claims next")
-	}
-}
-
 // sharesKeys reports whether a broker gives each node some keys of a queue. Its Entities can have only one queue.
-func (n *node) sharesKeys() bool { return n.AnyKey }
+func (n *node) sharesKeys() bool {
+	_, isBroker := n.Carrier.(*broker.Broker)
+	return isBroker && n.AnyKey
+}
 
 func ownerHandsOverOnceStopped(w *world) {
 	b, first, second := newBank(w), w.withCredits("a", "credit"), w.withCredits("b", "credit")
-	w.onlyBrokers(first)
 	w.ok(openAccounts[credit](b, first))
 	second.creditAll()
 	b.reaches(keys)
@@ -156,7 +152,6 @@ func ownerHandsOverOnceStopped(w *world) {
 
 func ownerThatIsCutOffStops(w *world) {
 	b, first, second := newBank(w), w.withCredits("a", "credit"), w.withCredits("b", "credit")
-	w.onlyBrokers(first)
 	w.ok(openAccounts[credit](b, first))
 	second.creditAll(actors.Confirm())
 	first.Crash()
@@ -169,7 +164,7 @@ func ownerThatIsCutOffStops(w *world) {
 // The other node takes more commands, so it gets the keys.
 func ownerThatIsIdleStops(w *world) {
 	before, first, second := newBank(w), w.withCredits("a", "credit"), w.withCredits("b", "credit")
-	if _, isBroker := first.Carrier.(*broker.Broker); isBroker && first.sharesKeys() {
+	if first.sharesKeys() {
 		w.Skip("it moves only some of the keys")
 	}
 	w.ok(openAccounts[command](before, first))
@@ -187,7 +182,6 @@ func ownerThatIsIdleStops(w *world) {
 
 func ownerOfSeveralQueues(w *world) {
 	b, first, second := newBank(w), w.withCredits("a", "credit"), w.withCredits("b", "credit")
-	w.onlyBrokers(first)
 	check.OK(w.T, register[debit](second, "debit", actors.Key(debit.account)))
 	if second.sharesKeys() {
 		w.needs(false, check.Err(openAccounts[command](b, second)))
@@ -202,7 +196,7 @@ func ownerOfSeveralQueues(w *world) {
 
 func ownerLacksACommand(w *world) {
 	b, first, second := newBank(w), w.withCredits("a", "credit"), w.start("b")
-	if w.onlyBrokers(first); first.sharesKeys() {
+	if first.sharesKeys() {
 		w.Skip("each queue has owners of its own")
 	}
 	w.ok(openAccounts[credit](b, first))
@@ -210,15 +204,15 @@ func ownerLacksACommand(w *world) {
 	check.OK(w.T, register[debit](second, "debit", actors.Key(debit.account)))
 	w.ok(openAccounts[debit](b, second))
 	check.OK(w.T, actors.Send(w.Context(), second.System, debit{"k0"}))
-	bus, _ := first.Carrier.(*broker.Broker)
-	w.await("Health to say that a debit waits", func() bool { return strings.Contains(fmt.Sprint(bus.Health()), w.name("debit")) })
-	check.OK(w.T, first.stop(patience))
+	if bus, isBroker := first.Carrier.(*broker.Broker); isBroker { // on a store they take turns
+		w.await("Health to say that a debit waits", func() bool { return strings.Contains(fmt.Sprint(bus.Health()), w.name("debit")) })
+		check.OK(w.T, first.stop(patience))
+	}
 	b.reaches(keys + 1)
 }
 
 func ownerThroughARename(w *world) {
 	b, old := newBank(w), w.withCredits("a", "credit")
-	w.onlyBrokers(old)
 	renamed := w.withCredits("b", "payment", actors.Alias(w.name("credit")))
 	if renamed.sharesKeys() {
 		w.needs(false, check.Err(openAccounts[credit](b, renamed)))
@@ -233,9 +227,11 @@ func ownerThroughARename(w *world) {
 
 func ownerGetsWhatIsSentToAnotherNode(w *world) {
 	b, first, second := newBank(w), w.withCredits("a", "credit"), w.withCredits("b", "credit")
-	w.onlyBrokers(first)
 	w.ok(openAccounts[credit](b, first))
 	w.ok(openAccounts[credit](b, second))
+	if !first.Targeted {
+		w.needs(false, actors.Send(w.Context(), first.System, credit{Key: "k0"}, actors.To(second.Name())))
+	}
 	first.creditAll(actors.To(first.Name()), actors.Confirm())
 	first.creditAll(actors.To(second.Name()), actors.Confirm())
 	b.reaches(2 * keys)
