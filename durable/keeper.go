@@ -63,9 +63,10 @@ type keeper struct {
 	failing                      bool
 }
 
-// write is a send, or other work, whose caller waits for the commit.
+// write is a send, a save or other work, whose caller waits for the commit.
 type write struct {
 	parcel  *parcel
+	commit  *commit
 	work    func(*txn)
 	company int // the most writes that its transaction may have
 	since   time.Time
@@ -170,10 +171,14 @@ func (k *keeper) commitOnce(ctx context.Context, w *write) error {
 
 // do runs work in the keeper's next transaction.
 func (s *Store) do(ctx context.Context, work func(*txn)) error {
+	return s.write(ctx, &write{work: work})
+}
+
+func (s *Store) write(ctx context.Context, w *write) error {
 	if txOf(ctx, s) != nil {
 		return invalidf("this call cannot be part of a handler's transaction; make it after the handler has returned")
 	}
-	return s.keeper.commit(ctx, &write{work: work})
+	return s.keeper.commit(ctx, w)
 }
 
 // later is for work that nobody waits for, and that may be lost.

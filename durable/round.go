@@ -105,7 +105,7 @@ func (p *plan) needed() bool {
 }
 
 func (p *plan) needsLock() bool {
-	return slices.ContainsFunc(p.writes, func(w *write) bool { return w.work != nil || w.parcel.needsLock() }) ||
+	return slices.ContainsFunc(p.writes, func(w *write) bool { return w.parcel == nil || w.parcel.needsLock() }) ||
 		slices.ContainsFunc(p.outcomes, func(o outcome) bool { return o.ending != nil && o.ending.needsLock() })
 }
 
@@ -135,7 +135,8 @@ func (k *keeper) plan(now time.Time) *plan {
 func (k *keeper) execute(t *txn, p *plan) {
 	parcels, next := p.parcels(), never
 	mayOvertake := k.stagedKeys.Load() && slices.ContainsFunc(parcels, (*parcel).keyed)
-	needsClock := len(parcels) < len(p.writes) || slices.ContainsFunc(parcels, (*parcel).isForLater) || !t.isPipelined()
+	needsClock := slices.ContainsFunc(p.writes, func(w *write) bool { return w.work != nil }) ||
+		slices.ContainsFunc(parcels, (*parcel).isForLater) || !t.isPipelined()
 	t.findSubscribers(parcels)
 	if p.isDue || mayOvertake || p.look && needsClock {
 		next = t.nextDue()
@@ -151,11 +152,15 @@ func (k *keeper) execute(t *txn, p *plan) {
 		t.insert(parcels)
 	}
 	p.deleted = t.record(p.outcomes)
+	var commits []*commit
 	for _, w := range p.writes {
 		if w.work != nil {
 			w.work(t)
+		} else if w.commit != nil {
+			commits = append(commits, w.commit)
 		}
 	}
+	t.commitAll(commits)
 	p.renewed = fenced(t, p.renewals, `UPDATE @messages SET due = {now} + ?`, t.store.lease.Microseconds())
 	if isDue || t.timers && needsClock {
 		t.advance()
