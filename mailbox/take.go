@@ -124,7 +124,9 @@ func (m *Mailbox[T]) startRunning(s *slot[T]) {
 	m.soloRuns = s.ticket.runsAlone()
 	if l := s.lane; l != nil {
 		l.running++
-		l.Turn = m.turn
+		if !m.state.IsClosed { // or a handler that is stuck may be reading it
+			l.Turn = m.turn
+		}
 	}
 }
 

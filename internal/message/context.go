@@ -215,12 +215,7 @@ func (c *Context) Value(key any) any {
 		}
 	}
 	if t := c.Meta.Trace(); t != nil {
-		if v := t.value(key); v != nil {
-			return v
-		}
-	}
-	if key == spanKey {
-		return c // which is no span; see [Propagator.MayCarry]
+		return t.value(key)
 	}
 	return nil
 }

@@ -38,22 +38,24 @@ func (p *Propagator) configured() propagation.TextMapPropagator {
 	return nil
 }
 
-// MayCarry reports false if a sender's context is no handler's, and has nothing that travels. It
-// looks through ctx only once, since a handler's context answers for a span even if it has none.
-func (p *Propagator) MayCarry(ctx context.Context) bool {
-	return ctx.Value(spanKey) != nil || p.given != nil || otel.GetTextMapPropagator() != p.unset
-}
-
 // Capture returns m with the part of a sender's context that travels.
 func (p *Propagator) Capture(ctx context.Context, m *Meta) *Meta {
 	if c, ok := ctx.(*Context); ok && c.WaiterValues() == nil { // it has only what came with its message
 		return m.WithTrace(c.Meta.Trace())
 	}
-	var t Trace
+	var others context.Context
 	if configured := p.configured(); configured != nil {
-		t.others = throughHeaders(ctx, configured)
+		others = throughHeaders(ctx, configured)
 	}
-	if span, ok := ctx.Value(spanKey).(trace.Span); ok {
+	if span := ctx.Value(spanKey); span != nil || others != nil {
+		return m.withSpan(span, others)
+	}
+	return m
+}
+
+func (m *Meta) withSpan(value any, others context.Context) *Meta {
+	t := Trace{others: others}
+	if span, ok := value.(trace.Span); ok {
 		t.Span = span.SpanContext()
 	}
 	if t.others == nil && !t.Span.IsValid() {

@@ -81,12 +81,10 @@ func (s *sending) begin(ctx context.Context, sys *System, opts []SendOption) err
 	if err := ctx.Err(); err != nil {
 		return fmt.Errorf("mailroom: the message was not sent: %w", err)
 	}
-	if _, isHandlers := ctx.(*message.Context); isHandlers || sys.propagator.MayCarry(ctx) {
-		if c := message.From(ctx); sys.tree.Own(c) != nil {
-			s.From, s.Meta = c, process.Of(c).AsSender()
-		}
-		s.Meta = sys.propagator.Capture(ctx, s.Meta)
+	if c := message.From(ctx); sys.tree.Own(c) != nil {
+		s.From, s.Meta = c, process.Of(c).AsSender()
 	}
+	s.Meta = sys.propagator.Capture(ctx, s.Meta)
 	if len(opts) > 0 {
 		return s.apply(opts)
 	}

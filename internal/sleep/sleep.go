@@ -22,7 +22,7 @@ func (e *Event) Happen() *Sleeper { return e.sleeper.Swap(happened) }
 // HasHappened reports whether Happen has been called.
 func (e *Event) HasHappened() bool { return e.sleeper.Load() == happened }
 
-// IsAwaited reports whether a goroutine has begun to wait for an Event that has yet to happen.
+// IsAwaited reports whether a goroutine has begun to wait. Call it before Happen.
 func (e *Event) IsAwaited() bool { return e.sleeper.Load() != nil }
 
 // Pool keeps the sleepers of one system or node, since a channel cannot cross synctest bubbles.
