@@ -40,8 +40,7 @@ func (t *txn) commitAll(commits []*commit) {
 	if l.seen != nil {
 		t.beImpatient()
 	}
-	t.forRows([]column{{"id", blob}}, l.seen, `INSERT INTO @seen AS seen (id, expires) SELECT id, {now} + ? FROM {rows}`+recordIDs,
-		[]any{t.store.inboxWindow.Microseconds()}, nil)
+	t.forRows([]column{{"id", blob}}, l.seen, recordIDs(`{rows}`), []any{t.store.inboxWindow.Microseconds()}, nil)
 	t.forRows([]column{{"stream", blob}, {"version", number}, {"commit_key", blob}, {"created", number}, {"kind", text}, {"envelope", blob}, {"body", blob}},
 		l.events, `INSERT INTO @events (stream, version, commit_key, created, kind, envelope, body) SELECT * FROM {rows}`, nil, nil)
 	t.insert(l.parcels)

@@ -112,6 +112,9 @@ func sqlState(err error) string {
 	return ""
 }
 
+// isCutOff reports whether the database may have done more than it has answered. A pooler that loses its server says so with class 08.
+func isCutOff(err error) bool { return sqlState(err) == "" || strings.HasPrefix(sqlState(err), "08") }
+
 // isBlocked reports whether a transaction gave up waiting for another's row.
 func isBlocked(err error) bool { return sqlState(err) == "55P03" || sqlState(err) == "40P01" }
 

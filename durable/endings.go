@@ -71,6 +71,14 @@ func (t *txn) keepResults(endings []ending) {
 	}
 }
 
+// isLine picks the rows of v's line, first to last. Given an equality, PostgreSQL may walk the primary key through another line's backlog.
+func (t *txn) isLine() string {
+	if t.isPipelined() {
+		return `m.line BETWEEN v.line AND v.line ORDER BY m.line, m.seq`
+	}
+	return `m.line = v.line ORDER BY m.seq`
+}
+
 // promote makes the first row of each ending's line ready, if that was behind another.
 func (t *txn) promote(endings []ending) {
 	var lines [][]any
@@ -81,7 +89,7 @@ func (t *txn) promote(endings []ending) {
 		}
 	}
 	t.forRows([]column{{"queue", text}, {"line", blob}}, lines, `UPDATE @messages SET state = 4 WHERE state = 6 AND seq `+
-		t.among(`SELECT (SELECT min(m.seq) FROM @messages AS m WHERE m.queue = v.queue AND m.line = v.line) FROM {rows}`), nil, nil)
+		t.among(`SELECT (SELECT m.seq FROM @messages AS m WHERE m.queue = v.queue AND `+t.isLine()+` LIMIT 1) FROM {rows}`), nil, nil)
 }
 
 // cancel ends the rows that have a ticket, whatever their state, and reports whether there were any.

@@ -46,7 +46,7 @@ func (t *txn) insert(parcels []*parcel) {
 			rows = append(rows, r.placed())
 		}
 	}
-	t.insertRows(rows)
+	t.addRows(rows)
 }
 
 // findSubscribers reads those of the published types that it has yet to, in one round trip.
@@ -87,13 +87,18 @@ const (
 	insertGiven = insertRows + `SELECT queue,
 		CASE WHEN state = 4 AND line IS NOT NULL AND (SELECT 1 FROM @messages AS m WHERE m.queue = v.queue AND m.line = v.line LIMIT 1) = 1 THEN 6 ELSE state END,
 		priority, line, ticket, {now}, due, envelope, body FROM `
-
-	// It returns the IDs that are new.
-	recordIDs = ` WHERE id IS NOT NULL ON CONFLICT (id) DO UPDATE SET expires = excluded.expires WHERE seen.expires <= {now} RETURNING id`
 )
 
-func (t *txn) insertRows(rows []row) {
-	rows = t.withoutRepeats(rows)
+// recordIDs returns a statement that records those of a table for the time in its parameter, and returns the ones that are new.
+func recordIDs(table string) string {
+	return `INSERT INTO @seen AS seen (id, expires) SELECT id, {now} + ? FROM ` + table + ` WHERE id IS NOT NULL
+		ON CONFLICT (id) DO UPDATE SET expires = excluded.expires WHERE seen.expires <= {now} RETURNING id`
+}
+
+func (t *txn) addRows(rows []row) {
+	if rows = withoutRepeats(rows); !t.isPipelined() {
+		rows = t.withoutSeen(rows)
+	}
 	var values [][]any
 	var tickets [][]byte
 	var crowded []ending // lines that get several rows, the first of which may be dropped
@@ -118,7 +123,7 @@ func (t *txn) insertRows(rows []row) {
 	if hasIDs {
 		t.beImpatient()
 		t.forRows(columns, values, `WITH v AS (SELECT * FROM {rows}),
-			fresh AS (INSERT INTO @seen AS seen (id, expires) SELECT id, {now} + ? FROM v`+recordIDs+`),
+			fresh AS (`+recordIDs(`v`)+`),
 			added AS (`+insertGiven+`v WHERE id IS NULL OR id IN (SELECT id FROM fresh))
 			SELECT id FROM v WHERE id NOT IN (SELECT id FROM fresh) AND id IS NOT NULL`, []any{t.store.dedupWindow.Microseconds()}, noteRepeats(rows))
 		t.promote(crowded)
@@ -146,34 +151,39 @@ func noteRepeats(rows []row) func(scanner) {
 	}
 }
 
-// withoutRepeats drops the rows that have the ID of an earlier one among them. Unless the
-// insert itself can, it also drops those whose IDs have been seen, and records the others.
-func (t *txn) withoutRepeats(rows []row) []row {
-	isNew := map[string]bool{}
-	var ids [][]any
-	for _, r := range rows {
-		if _, isListed := isNew[string(r.id)]; r.id != nil && !isListed {
-			isNew[string(r.id)], ids = t.isPipelined(), append(ids, []any{r.id})
-		}
-	}
-	if ids != nil && !t.isPipelined() {
-		t.beImpatient()
-		t.forRows([]column{{"id", blob}}, ids, `INSERT INTO @seen AS seen (id, expires) SELECT id, {now} + ? FROM {rows}`+recordIDs,
-			[]any{t.store.dedupWindow.Microseconds()}, func(scan scanner) {
-				var id []byte
-				scan(&id)
-				isNew[string(id)] = true
-			})
-	}
-	rows = slices.DeleteFunc(rows, func(r row) bool {
-		isRepeat := r.id != nil && !isNew[string(r.id)]
-		isNew[string(r.id)], r.parcel.repeats = false, r.parcel.repeats || isRepeat
+// withoutRepeats drops the rows that have the ID of an earlier one among them.
+func withoutRepeats(rows []row) []row {
+	isListed := map[string]bool{}
+	return slices.DeleteFunc(rows, func(r row) bool {
+		isRepeat := r.id != nil && isListed[string(r.id)]
+		isListed[string(r.id)], r.parcel.repeats = true, r.parcel.repeats || isRepeat
 		return isRepeat
 	})
-	for i := 0; i < len(rows) && !t.isPipelined(); i++ {
-		rows[i].id = nil
+}
+
+// withoutSeen records the rows' IDs and drops those that had been seen, for a database whose insert cannot do that too.
+func (t *txn) withoutSeen(rows []row) (kept []row) {
+	var ids [][]any
+	for _, r := range rows {
+		if r.id != nil {
+			ids = append(ids, []any{r.id})
+			t.beImpatient()
+		}
 	}
-	return rows
+	isNew := map[string]bool{}
+	t.forRows([]column{{"id", blob}}, ids, recordIDs(`{rows}`), []any{t.store.dedupWindow.Microseconds()}, func(scan scanner) {
+		var id []byte
+		scan(&id)
+		isNew[string(id)] = true
+	})
+	for _, r := range rows {
+		if r.id != nil && !isNew[string(r.id)] {
+			r.parcel.repeats = true
+		} else {
+			r.id, kept = nil, append(kept, r)
+		}
+	}
+	return kept
 }
 
 const firstSight = `INSERT INTO @seen AS seen (id, expires) VALUES (?, ?)

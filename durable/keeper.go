@@ -28,9 +28,10 @@ const (
 // with all that is waiting: sends, outcomes, timers, renewals and claims. So
 // concurrent sends share a commit.
 type keeper struct {
-	store  *Store
-	writer writer
-	wake   chan struct{}
+	store   *Store
+	writer  writer
+	wake    chan struct{}
+	blocked chan struct{} // the turn of a write that waits for a transaction
 
 	stagedKeys atomic.Bool // a keyed send has joined a handler's transaction, at some time
 
@@ -61,6 +62,7 @@ type keeper struct {
 	// The goroutine's own:
 	nextDue, nextPoll, nextClean time.Time
 	failing                      bool
+	owesRound                    bool // with no writes, since one of those has failed the last for all
 }
 
 // write is a send, a save or other work, whose caller waits for the commit.
@@ -75,7 +77,7 @@ type write struct {
 
 func (k *keeper) init(s *Store) {
 	k.store, k.writer.store, k.wake, k.sources = s, s, make(chan struct{}, 1), map[string]*source{}
-	k.homes = map[*home]struct{}{}
+	k.homes, k.blocked = map[*home]struct{}{}, make(chan struct{}, 1)
 }
 
 func (k *keeper) poke() { poke(k.wake) }
@@ -114,22 +116,23 @@ var errClosed = fmt.Errorf("%w: the store is closed", actors.ErrStopped)
 
 // commit returns once w is synced. If ctx ends first, w is not written, unless it is too late for that.
 //
-// If the database refuses a transaction for something in it, its writes try again with half the company, so
-// only the one at fault fails. One that must wait for a handler's transaction waits here, and holds up no other.
+// One that must wait for a handler's transaction does so here. Each try has the store's lock for a moment, so those take turns.
 func (k *keeper) commit(ctx context.Context, w *write) error {
-	for w.company = maxBatch; ; w.company = max(w.company/2, 1) {
-		err := k.commitOnce(ctx, w)
-		if !isOwnFault(err) || errors.Is(err, actors.ErrOutcomeUnknown) || w.company == 1 && !isBlocked(err) {
-			return err
-		} else if w.company > 1 {
-			continue
-		}
+	w.company = maxBatch
+	err := k.commitOnce(ctx, w)
+	for isBlocked(err) && !errors.Is(err, actors.ErrOutcomeUnknown) {
 		select {
-		case <-time.After(blockedPause):
+		case k.blocked <- struct{}{}:
 		case <-ctx.Done():
 			return fmt.Errorf("mailroom: nothing was stored, since an open transaction has the same ID: %w", ctx.Err())
 		}
+		w.company = 1
+		if err = k.commitOnce(ctx, w); isBlocked(err) {
+			time.Sleep(blockedPause)
+		}
+		<-k.blocked
 	}
+	return err
 }
 
 func (k *keeper) commitOnce(ctx context.Context, w *write) error {
@@ -204,6 +207,7 @@ func (k *keeper) run() {
 			return
 		}
 		if p, err := k.round(); isOwnFault(err) && len(p.writes) > 0 {
+			k.owesRound = true
 			k.hear()
 		} else if err != nil {
 			k.pause(err)

@@ -2,8 +2,11 @@ package durable
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
+
+	"github.com/mailroom/mailroom/actors"
 )
 
 // plan is what one round does.
@@ -57,7 +60,8 @@ func (k *keeper) transact(w *writer, work func(*txn)) error {
 	return w.transact(ctx, work)
 }
 
-// answer tells the writes of a round how it ended, or puts them first in line again.
+// answer tells the writes of a round how it ended, or puts them first in line again. If the database has
+// refused it for something in it, they try again with half the company, so that only the one at fault fails.
 func (k *keeper) answer(p *plan, err error) {
 	if len(p.writes) == 0 {
 		return
@@ -75,6 +79,8 @@ func (k *keeper) answer(p *plan, err error) {
 	for _, w := range p.writes {
 		if err == nil && p.putOff && w.parcel != nil {
 			again = append(again, w)
+		} else if isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown) {
+			w.company, again = len(p.writes)/2, append(again, w)
 		} else {
 			told = append(told, w)
 		}
@@ -85,7 +91,6 @@ func (k *keeper) answer(p *plan, err error) {
 	}
 	k.mu.Unlock()
 	for _, w := range told {
-		w.company = len(p.writes)
 		w.done <- err
 	}
 }
@@ -114,7 +119,8 @@ func (k *keeper) plan(now time.Time) *plan {
 	defer k.mu.Unlock()
 	p := &plan{isDue: !now.Before(k.nextDue), clean: !now.Before(k.nextClean)}
 	p.look = k.look || p.isDue || !now.Before(k.nextPoll)
-	p.writes = k.takeWrites(func(*write) bool { return true })
+	p.writes = k.takeWrites(func(*write) bool { return !k.owesRound })
+	k.owesRound = false
 	p.outcomes, k.outcomes = k.outcomes, nil
 	for _, s := range k.sources {
 		if k.renew {

@@ -64,7 +64,7 @@ func (t *txn) advance() {
 		joining[placeOf[seq]].body = body
 	})
 	t.flush()
-	t.insertRows(joining)
+	t.addRows(joining)
 	t.fireSchedules()
 }
 

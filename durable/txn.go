@@ -120,7 +120,7 @@ func (t *txn) commitAndNotify() {
 	case isCommitted || succeeded > commit: // the others' polls stand in for the notice
 		t.err = nil
 		t.disconnect()
-	case !dialect.OneWriter && (succeeded == commit || sqlState(t.err) == ""):
+	case !dialect.OneWriter && (succeeded == commit || succeeded == 0 && !isOwnFault(t.err) || isCutOff(t.err)):
 		t.err = fmt.Errorf("%w: %w", actors.ErrOutcomeUnknown, t.err)
 	}
 }
@@ -131,27 +131,24 @@ func (t *txn) rollBack() bool {
 	return err == nil
 }
 
-// release gives the connection back to the pool. It must have no Setup.
-func (w *writer) release() {
-	if w.conn != nil {
-		for _, stmt := range w.prepared {
-			_ = stmt.Close()
-		}
-		_ = w.conn.Close()
-		w.conn, w.prepared = nil, nil
-	}
-}
+// release gives the connection back to the pool, unless it has had a Setup.
+func (w *writer) release() { w.end(w.store.dialect.Setup == "") }
 
 // disconnect closes the connection. That rolls back, and drops its settings.
-func (w *writer) disconnect() {
-	if w.conn != nil {
-		for _, stmt := range w.prepared {
-			_ = stmt.Close()
-		}
-		w.prepared = nil
-		_ = w.conn.Raw(func(any) error { return driver.ErrBadConn })
-		w.release()
+func (w *writer) disconnect() { w.end(false) }
+
+func (w *writer) end(isReusable bool) {
+	if w.conn == nil {
+		return
 	}
+	for _, stmt := range w.prepared {
+		_ = stmt.Close()
+	}
+	if !isReusable {
+		_ = w.conn.Raw(func(any) error { return driver.ErrBadConn })
+	}
+	_ = w.conn.Close()
+	w.conn, w.prepared = nil, nil
 }
 
 func (t *txn) isPipelined() bool { return t.store.dialect.Pipeline != nil }

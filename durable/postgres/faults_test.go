@@ -8,11 +8,15 @@ import (
 	"errors"
 	"log/slog"
 	"net/url"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/durable"
@@ -73,6 +77,9 @@ func TestOnPostgreSQL(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, string){
 		"HandlersThatAlsoReadCannotUseUpThePool":    handlersThatAlsoReadCannotUseUpThePool,
 		"OnlyTheRepeatOfAStagedIDWaits":             onlyTheRepeatOfAStagedIDWaits,
+		"BlockedRepeatsDoNotStarveRenewals":         blockedRepeatsDoNotStarveRenewals,
+		"AnotherKeysBacklogIsNotWalked":             anotherKeysBacklogIsNotWalked,
+		"ACommitWhoseAnswerAPoolerLostIsUnknown":    aCommitWhoseAnswerAPoolerLostIsUnknown,
 		"TheDatabasesDefaultsDoNotMatter":           theDatabasesDefaultsDoNotMatter,
 		"AnIdleNodeKeepsFewConnections":             anIdleNodeKeepsFewConnections,
 		"AWriteThatIsRefusedFailsAlone":             aWriteThatIsRefusedFailsAlone,
@@ -247,4 +254,74 @@ func aNodeThatIsCutOffInACommitLetsGoOfTheLock(t *testing.T, address string) {
 	<-hasLock
 	check.OK(t, actors.Send(within(t, 8*time.Second), other.System, task{"b"}))
 	check.OK(t, cut.store.Close())
+}
+
+func blockedRepeatsDoNotStarveRenewals(t *testing.T, address string) {
+	n := start(t, address, durable.Lease(3*time.Second))
+	staged, ended := make(chan struct{}, 9), make(chan error, 9)
+	check.Must(actors.Handle(n.System, "tasks", durable.Transactional(n.store, func(ctx context.Context, _ *sql.Tx, _ task) error {
+		err := actors.Send(ctx, n.System, note{"staged"}, actors.ID("same"))
+		staged <- struct{}{}
+		select {
+		case <-time.After(7 * time.Second):
+		case <-ctx.Done():
+		}
+		ended <- ctx.Err()
+		return err
+	})))
+	check.OK(t, actors.Send(t.Context(), n.System, task{"a"}))
+	<-staged
+	var senders sync.WaitGroup
+	for range 100 {
+		senders.Go(func() {
+			check.Equal(t, actors.Send(within(t, time.Minute), n.System, note{"repeat"}, actors.ID("same")), nil)
+		})
+	}
+	check.Equal(t, <-ended, nil)
+	senders.Wait()
+	check.Equal(t, check.Must(n.store.Queues(t.Context()))["handler:note"], 1)
+}
+
+func anotherKeysBacklogIsNotWalked(t *testing.T, address string) {
+	const backlog = 50_000
+	db, dialect, err := postgres.Connect(address)
+	check.OK(t, err)
+	var fetched check.Log[int64] // by each transaction that moves a line on
+	pipeline := dialect.Pipeline
+	dialect.Pipeline = func(ctx context.Context, conn *sql.Conn, statements []durable.Statement) (int, error) {
+		at := slices.IndexFunc(statements, func(s durable.Statement) bool { return strings.Contains(s.SQL, "SET state = 4 WHERE state = 6") })
+		if at < 0 {
+			return pipeline(ctx, conn, statements)
+		}
+		var before, after int64
+		count := func(into *int64) durable.Statement {
+			return durable.Statement{SQL: `SELECT pg_stat_get_xact_tuples_returned('mailroom_messages_pkey'::regclass)`, Row: func(scan func(...any) error) error { return scan(into) }}
+		}
+		succeeded, err := pipeline(ctx, conn, slices.Concat(statements[:at], []durable.Statement{count(&before), statements[at], count(&after)}, statements[at+1:]))
+		fetched.Add(after - before)
+		return max(succeeded-2, 0), err
+	}
+	n := startOn(t, db, dialect)
+	check.Must(db.ExecContext(t.Context(), `INSERT INTO mailroom_messages (queue, state, priority, line, created, due, envelope)
+		SELECT 'handler:note', CASE i WHEN 1 THEN 4 ELSE 6 END, 1, 'one key', 0, 0, '' FROM generate_series(1, $1::int) AS i`, backlog))
+	check.Must(db.ExecContext(t.Context(), `ANALYZE`))
+	check.Must(actors.Handle(n.System, "tasks", func(context.Context, task) error { return nil }))
+	check.OK(t, actors.Send(t.Context(), n.System, task{"a"}, actors.Confirm()))
+	check.Await(t, "the line to move on", func() bool { return fetched.Len() > 0 })
+	check.True(t, slices.Max(fetched.All()) < 100, "it read %v rows", fetched.All())
+}
+
+// PgBouncer says this when it loses its server, whatever that has run by then.
+func aCommitWhoseAnswerAPoolerLostIsUnknown(t *testing.T, address string) {
+	db, dialect, err := postgres.Connect(address)
+	check.OK(t, err)
+	pipeline := dialect.Pipeline
+	dialect.Pipeline = func(ctx context.Context, conn *sql.Conn, statements []durable.Statement) (int, error) {
+		succeeded, err := pipeline(ctx, conn, statements)
+		if slices.ContainsFunc(statements, func(s durable.Statement) bool { return strings.HasPrefix(s.SQL, "INSERT INTO mailroom_messages") }) {
+			return 1, &pgconn.PgError{Severity: "FATAL", Code: "08P01", Message: "server conn crashed?"}
+		}
+		return succeeded, err
+	}
+	check.Is(t, actors.Send(t.Context(), startOn(t, db, dialect).System, task{"a"}), durable.ErrUnavailable, actors.ErrOutcomeUnknown)
 }

@@ -17,7 +17,7 @@ func (s *server) pipeline(ctx context.Context, conn *sql.Conn, statements []dura
 	err = conn.Raw(func(raw any) error {
 		own, ok := raw.(*stdlib.Conn)
 		if !ok {
-			return fmt.Errorf("the connection is a %T; use the database that Connect returned with this dialect", raw)
+			return fmt.Errorf("the connection is a %T; use the database that Connect returned, or set the Pipeline of its dialect to nil", raw)
 		}
 		succeeded, err = s.run(ctx, own.Conn(), statements)
 		return err

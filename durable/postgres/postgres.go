@@ -62,7 +62,7 @@ func Connect(connString string) (*sql.DB, durable.Dialect, error) {
 		NoWait:     "SELECT set_config('lock_timeout', '10ms', true)",
 		Pipeline:   s.pipeline,
 		// The store need not hear its own notices, but for those in a user's transaction, which has not committed yet.
-		Notify: "SELECT pg_notify(?, CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN '" + s.self + "' ELSE '' END)",
+		Notify: "SELECT pg_notify(?, CASE WHEN txid_current_if_assigned() IS NULL THEN '" + s.self + "' ELSE '' END)",
 		Listen: s.listen,
 		Close:  db.Close,
 	}, nil
