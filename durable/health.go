@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/mailroom/mailroom/actors"
@@ -16,10 +17,19 @@ func waitingf(format string, args ...any) error {
 
 // health returns the store's faults or, if it has none, what waits for another build.
 func (s *Store) health(ctx context.Context) error {
-	problems, err := s.waitingInSubscriptions(ctx)
+	live, err := s.takers(ctx)
 	if err != nil {
 		return err
 	}
+	problems, err := s.waitingInSubscriptions(ctx, live)
+	if err != nil {
+		return err
+	}
+	inLanes, err := s.waitingInLanes(ctx, live)
+	if err != nil {
+		return err
+	}
+	problems = append(problems, inLanes...)
 	stalled, err := s.relay.stalledRows(ctx)
 	if err != nil {
 		return err
@@ -40,8 +50,7 @@ func (s *Store) health(ctx context.Context) error {
 
 // waitingInSubscriptions finds the ready rows that no running node takes. It reads one
 // entry of the index for each queue and mark, however many rows wait.
-func (s *Store) waitingInSubscriptions(ctx context.Context) (waits []error, err error) {
-	live, err := s.takers(ctx)
+func (s *Store) waitingInSubscriptions(ctx context.Context, live takers) (waits []error, err error) {
 	for queue := (sql.NullString{Valid: true}); queue.Valid && err == nil; {
 		err = s.read(ctx, `SELECT min(queue) FROM @messages WHERE state = 4 AND queue > ?`, []any{queue.String}, func(scan scanner) { scan(&queue) })
 		name, isSubscription := strings.CutPrefix(queue.String, subscriptionPrefix)
@@ -61,6 +70,52 @@ func (s *Store) waitingInSubscriptions(ctx context.Context) (waits []error, err 
 		}
 	}
 	return waits, err
+}
+
+// waitingInLanes finds the outbox's rows that no running node can forward to their recipient.
+func (s *Store) waitingInLanes(ctx context.Context, live takers) (waits []error, _ error) {
+	queues, err := s.lanesWithWork(ctx)
+	if err != nil {
+		return nil, err
+	}
+	queues = append(queues, s.relay.lanes.review(queues...)...)
+	slices.Sort(queues)
+	for _, queue := range slices.Compact(queues) {
+		kind, name, _ := strings.Cut(strings.TrimPrefix(queue, lanePrefix), ":")
+		own, retireWith := s.relay.lanes.typesOf(queue), "durable.Outbox"
+		if strings.HasPrefix(queue, subscriberLane) {
+			retireWith = "that name"
+		}
+		if own == nil && !live.include(laneTaker(queue)) {
+			cure := "RetireType with " + retireWith
+			if strings.HasPrefix(queue, subscriberLane) {
+				cure = "DeleteSubscription"
+			}
+			waits = append(waits, waitingf("the outbox has messages%s for %s %q, and no node runs it; start one, or call %s", s.firstTypeIn(ctx, queue), kind, name, cure))
+			continue
+		}
+		types, err := s.typesSetAside(ctx, queue)
+		if err != nil {
+			return nil, err
+		}
+		for _, typ := range types {
+			if !slices.Contains(own, typ) && !live.include(laneTaker(queue), typ) {
+				waits = append(waits, waitingf("the outbox has messages of type %q for %s %q, which no running node takes; start one, or call RetireType with %s",
+					typ, kind, name, retireWith))
+			}
+		}
+	}
+	return waits, nil
+}
+
+// firstTypeIn returns words that name the type of a queue's next row, or none if that cannot be read.
+func (s *Store) firstTypeIn(ctx context.Context, queue string) (words string) {
+	_ = s.read(ctx, `SELECT envelope FROM @messages WHERE queue = ? AND state = 4 ORDER BY priority, seq LIMIT 1`, []any{queue}, func(scan scanner) {
+		var envelope []byte
+		scan(&envelope)
+		words = fmt.Sprintf(", the next a %q,", decodeStored(envelope).GetEnvelope().GetType())
+	})
+	return words
 }
 
 func (s *Store) typesSetAside(ctx context.Context, queue string) (types []string, err error) {

@@ -47,7 +47,7 @@ func (j sqlJournal) parcelsOf(ctx context.Context, messages []journal.Message) (
 	for _, m := range messages {
 		err := j.prepareForOutbox(ctx, transport.Subscription, m.Value, m.Options, func(_ context.Context, p *parcel, carried bool) error {
 			// In memory and the cluster, a subscriber that it has now is waited for.
-			p.outbox, p.dedup, p.stored.Optional = true, false, m.Optional && (carried || p.stored.GetAudience() == 0)
+			p.outbox, p.dedup, p.stored.Optional = true, false, m.Optional && (carried || p.stored.GetRecipients() == nil)
 			p.wait = max(p.wait, m.Wait)
 			parcels = append(parcels, p)
 			return nil

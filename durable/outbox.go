@@ -20,11 +20,11 @@ var errAwaitedInTx = invalidf("a message in a transaction goes out after the com
 // Publish is actors.Publish that goes out if and only if tx commits. The type must
 // be registered.
 //
-// A relay then forwards it by the type's route, in order for each key, and with the
-// same ID if that takes several tries. It stays in the outbox until a store or
-// broker has it or, in memory and the cluster, until its handlers have settled it;
-// also while it has no subscriber, or a broker refuses it for its set-up.
-// One that can never be sent becomes a dead letter.
+// It is for the subscribers that this node knows now, by name, and waits for each of them
+// apart. A relay forwards it to each in the order of its key, and with the same ID if that
+// takes several tries. It stays in the outbox until a store or broker has it or, in memory
+// and the cluster, until its handlers have settled it; also while it has no subscriber, or
+// a broker refuses it for its set-up. One that can never be sent becomes a dead letter.
 func Publish[T any](ctx context.Context, store *Store, tx Tx, msg T, opts ...actors.SendOption) error {
 	return store.post(ctx, tx, transport.Subscription, msg, opts)
 }
@@ -43,7 +43,7 @@ func (s *Store) post(ctx context.Context, tx Tx, kind transport.Kind, msg any, o
 	})
 }
 
-// prepareForOutbox gives keep a message's parcel, and whether a store or broker carries its type.
+// prepareForOutbox gives keep each of a message's parcels, and whether a store or broker carries its type.
 func (s *Store) prepareForOutbox(ctx context.Context, kind transport.Kind, msg any, opts []actors.SendOption,
 	keep func(ctx context.Context, p *parcel, carried bool) error,
 ) error {
@@ -60,11 +60,12 @@ func (s *Store) prepareForOutbox(ctx context.Context, kind transport.Kind, msg a
 		if m.Payload, err = a.conn.Encode(m.Value, true); err != nil {
 			return err
 		}
-		p := newParcel(&m, to)
-		if kind == transport.Subscription && to.Name == "" {
-			p.stored.Audience, p.stored.Writer = uint32(a.conn.Audience(m.Value)), a.sys.ID()
+		for _, p := range s.address(a, newParcel(&m, to), m.Value, via != nil) {
+			if err := keep(ctx, p, via != nil); err != nil {
+				return err
+			}
 		}
-		return keep(ctx, p, via != nil)
+		return nil
 	})
 }
 

@@ -8,32 +8,38 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/router"
+	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
 )
 
 const (
-	relayAtOnce  = 64
-	relayCrashes = 5 // with one message, before it is a dead letter
+	relayAtOnce  = 64 // from each queue, at first
+	relayCrashes = 5  // with one message, before it is a dead letter
 
-	// startFor is how long a new system's relay waits for the subscribers that a row
-	// had. They start one by one, and the first would otherwise settle it for all.
-	startFor = time.Minute
+	// confirmLimit is how long Shutdown waits for the brokers to confirm what is on its way to them.
+	confirmLimit = 2 * time.Second
 )
 
-// relay forwards the outbox. Only the head of each key is claimed, so each row
+// relay forwards the outbox. Only the head of each line is claimed, so each row
 // can have a goroutine.
 type relay struct {
-	store   *Store
-	started time.Time
-	ctx     context.Context // ends when the system drains
-	stop    context.CancelFunc
+	store *Store
+	lanes lanes
+	moves moves
+
+	claiming, toBrokers       context.Context
+	stopClaiming, stopBrokers context.CancelFunc
 
 	mu      sync.Mutex
-	stalled map[string]stalledRow // the latest of each type
+	stalled map[string]stalledRow // the latest of each type, in each queue
 }
 
 // stalledRow is a row that the relay could not forward, and will try again.
@@ -44,18 +50,58 @@ type stalledRow struct {
 
 func newRelay(s *Store) *relay {
 	r := &relay{store: s, stalled: map[string]stalledRow{}}
-	r.ctx, r.stop = context.WithCancel(s.ctx)
+	r.lanes.relay, r.lanes.open, r.lanes.done = r, map[string]*source{}, make(chan struct{})
+	r.claiming, r.stopClaiming = context.WithCancel(s.ctx)
+	r.toBrokers, r.stopBrokers = context.WithCancel(s.ctx)
 	return r
 }
 
-func (r *relay) source() *source {
-	r.started = time.Now()
-	return &source{queue: outboxQueue, base: relayAtOnce, interrupt: r.stop, deliver: func(_ context.Context, h *hold) (transport.Held, error) {
+func (r *relay) start() {
+	first := r.sourceOf(outboxQueue)
+	first.interrupt = r.stopClaiming
+	r.store.keeper.consume(first)
+	r.store.tasks.Go(func() { r.lanes.watch(r.claiming) })
+}
+
+// drain ends the store's claims. A row that an actor has stays leased until that actor settles it or gives
+// it back, as each does before the system has stopped. A broker is closed whatever it has, so those are awaited here.
+func (r *relay) drain(ctx context.Context) error {
+	defer r.stopBrokers()
+	k := &r.store.keeper
+	err := k.stopClaiming(ctx)
+	<-r.lanes.done
+	ctx, cancel := context.WithTimeout(ctx, confirmLimit)
+	defer cancel()
+	_ = k.await(ctx, func() bool { // what is not confirmed stays in the outbox
+		for _, s := range k.sources {
+			if strings.HasPrefix(s.queue, carrierLane) && len(s.holds) > 0 {
+				return false
+			}
+		}
+		return true
+	})
+	return err
+}
+
+func (r *relay) sourceOf(queue string) *source {
+	parent, send := r.store.ctx, r.forward
+	if queue == outboxQueue {
+		send = r.sort
+	} else if strings.HasPrefix(queue, carrierLane) {
+		parent = r.toBrokers
+	}
+	return &source{queue: queue, base: relayAtOnce, deliver: func(_ context.Context, h *hold) (transport.Held, error) {
 		// A deadline, or the wait for its handlers would have the usual 10 s.
-		ctx, cancel := context.WithTimeout(r.ctx, century)
+		ctx, cancel := context.WithTimeout(parent, century)
 		r.store.tasks.Go(func() {
 			defer cancel()
-			r.forward(ctx, h)
+			c := r.consign(h)
+			if c.m.Crashes >= relayCrashes { // a handler in memory dies with its relay
+				c.isHopeless = true
+				r.conclude(ctx, c, fmt.Errorf("mailroom: %d relays died while they had the message", c.m.Crashes))
+			} else {
+				r.conclude(ctx, c, send(ctx, c))
+			}
 		})
 		return forwarding(cancel), nil
 	}}
@@ -66,53 +112,119 @@ type forwarding context.CancelFunc
 func (forwarding) Abandon()  {}
 func (f forwarding) Revoke() { f() }
 
-func (r *relay) forward(ctx context.Context, h *hold) {
-	a, m := r.store.attach.Load(), h.message()
-	conn := a.conn
-	to := cmp.Or(h.stored.GetTarget().Address(), new(transport.Address))
-	value, err := conn.Types().Decode(&m.Payload)
-	hopeless := err != nil && (m.Type == "" || !errors.Is(err, actors.ErrNoHandler)) // another node may know its type
-	switch m.Value = value; {
-	case err != nil:
-	case m.Crashes >= relayCrashes: // a handler in memory dies with its relay
-		hopeless, err = true, fmt.Errorf("mailroom: %d relays died while they had the message", m.Crashes)
-	case time.Since(r.started) < startFor && h.stored.GetWriter() != a.sys.ID() && conn.Audience(value) < int(h.stored.GetAudience()):
-		err = errors.New("mailroom: some of its subscribers have yet to start")
-	default:
-		if err = conn.Forward(ctx, *to, m); h.stored.GetOptional() && errors.Is(err, actors.ErrNoHandler) {
-			err = nil
-		}
-		// An operator can mend a broker's set-up, so that is no fault of the message.
-		hopeless = (errors.Is(err, actors.ErrInvalid) || errors.Is(err, actors.ErrTooLarge)) && !errors.Is(err, transport.ErrSetUp)
+// consignment is a row that the relay has claimed.
+type consignment struct {
+	*hold
+	conn       *router.System
+	m          *transport.Message
+	to         transport.Address
+	isHopeless bool
+}
+
+func (r *relay) consign(h *hold) *consignment {
+	c := &consignment{hold: h, conn: r.store.attach.Load().conn, m: h.message()}
+	c.to = *cmp.Or(h.stored.GetTarget().Address(), new(transport.Address))
+	c.m.Redelivered = c.m.Redelivered || h.stored.GetMayHaveRun()
+	return c
+}
+
+var errNotHere = errors.New("this node cannot relay it")
+
+// open gives the message its Value.
+func (c *consignment) open() (err error) {
+	if c.m.Value != nil {
+		return nil
 	}
-	switch {
-	case hopeless && r.deadLetter(ctx, to, m, err) == nil, err == nil:
-		_ = h.Settle(ctx, transport.Result{})
-	case ctx.Err() != nil:
-		_ = h.Release(ctx)
-	default:
-		r.noteStall(h.seq, m.Type, err)
-		const warnAt = 10
-		if h.attempts == warnAt {
-			r.store.log(slog.LevelWarn, "a message is waiting in the outbox", "id", m.ID(), "type", m.Type, "error", err)
+	c.m.Value, err = c.conn.Types().Decode(&c.m.Payload)
+	if c.m.Type != "" && errors.Is(err, actors.ErrNoHandler) { // another node may know it
+		return fmt.Errorf("%w: %w", errNotHere, err)
+	}
+	c.isHopeless = err != nil
+	return err
+}
+
+// forward sends a lane's row to its recipient.
+func (r *relay) forward(ctx context.Context, c *consignment) error {
+	if err := c.open(); err != nil {
+		return err
+	}
+	var to *wire.Recipient
+	if list := c.stored.GetRecipients(); len(list) > 0 {
+		to = list[0]
+	}
+	if to.GetOnEveryNode() && !c.conn.IsClustered() {
+		return fmt.Errorf("%w: %w: %q runs on every node of a cluster, and this has joined none", errNotHere, actors.ErrNoHandler, to.GetName())
+	} else if to.GetKind() != wire.Recipient_COPY {
+		return c.conn.Forward(ctx, c.to, c.m)
+	}
+	hasCarrier := false
+	err := c.conn.ForwardCopy(ctx, c.to, c.m, func(carrier transport.Carrier) bool {
+		matches := r.store.carrierName(carrier) == string(to.GetName())
+		hasCarrier = hasCarrier || matches
+		return matches
+	})
+	if !hasCarrier {
+		return fmt.Errorf("%w: %w: the type has no AlsoTo %q", errNotHere, actors.ErrNoHandler, to.GetName())
+	}
+	return err
+}
+
+// conclude records how a try has ended.
+func (r *relay) conclude(ctx context.Context, c *consignment, err error) {
+	if c.stored.GetOptional() && errors.Is(err, actors.ErrNoHandler) && !errors.Is(err, errNotHere) {
+		err = nil
+	}
+	// An operator can mend a broker's set-up, so that is no fault of the message.
+	isHopeless := c.isHopeless || (errors.Is(err, actors.ErrInvalid) || errors.Is(err, actors.ErrTooLarge)) && !errors.Is(err, transport.ErrSetUp)
+	queue := c.source.queue
+	if queue != outboxQueue && errors.Is(err, actors.ErrOutcomeUnknown) && !c.stored.GetMayHaveRun() {
+		r.markMayHaveRun(c)
+	}
+	switch retry, isRetry := errors.AsType[*router.RetryError](err); {
+	case err == nil, isHopeless && r.deadLetter(ctx, &c.to, c.m, err) == nil:
+		_ = c.Settle(ctx, transport.Result{})
+	case r.store.ctx.Err() != nil: // it is as if this node had died
+	case isRetry:
+		_, _ = c.Defer(ctx, retry.At, retry.Attempts)
+	case ctx.Err() != nil || r.claiming.Err() != nil:
+		_ = c.Release(ctx)
+	case queue != outboxQueue && !strings.HasPrefix(queue, carrierLane): // the row's attempts are its handler's
+		if c.to.Node != "" || errors.Is(err, errNotHere) { // or its lane's takers tell
+			r.noteStall(c, err)
 		}
-		_, _ = h.Defer(ctx, time.Now().Add(min(20*time.Millisecond<<min(h.attempts, 10), 5*time.Second)), h.attempts+1)
+		_, _ = c.Defer(ctx, time.Now().Add(time.Second), c.attempts)
+	default:
+		r.noteStall(c, err)
+		const warnAt = 10
+		if c.attempts == warnAt {
+			r.store.log(slog.LevelWarn, "a message is waiting in the outbox", "id", c.m.ID(), "type", c.m.Type, "error", err)
+		}
+		_, _ = c.Defer(ctx, time.Now().Add(min(20*time.Millisecond<<min(c.attempts, 10), 5*time.Second)), c.attempts+1)
 	}
 }
 
+// markMayHaveRun has a row's next try marked as redelivered.
+func (r *relay) markMayHaveRun(c *consignment) {
+	marked := proto.CloneOf(c.stored)
+	marked.MayHaveRun = true
+	r.store.keeper.later(func(t *txn) { t.run(`UPDATE @messages SET envelope = ? WHERE seq = ?`, encode(marked), c.seq) })
+}
+
 // noteStall keeps, for Health, a cause that will not pass by itself.
-func (r *relay) noteStall(seq int64, typ string, err error) {
-	switch {
+func (r *relay) noteStall(c *consignment, err error) {
+	switch typ := c.m.Type; {
 	case errors.Is(err, transport.ErrSetUp):
 		err = fmt.Errorf("the outbox cannot relay a %q, and will try again: %w", typ, err)
-	case errors.Is(err, actors.ErrNoHandler):
+	case errors.Is(err, errFewSubscribers):
+		err = waitingf("the outbox has a %q that an earlier version wrote, and %w; start the others, or call StopCounting", typ, err)
+	case errors.Is(err, actors.ErrNoHandler) || errors.Is(err, actors.ErrUnknownNode):
 		err = waitingf("the outbox has a %q that nothing takes; start a build that does, or call RetireType with durable.Outbox: %w", typ, err)
 	default:
 		return
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.stalled[typ] = stalledRow{seq, err}
+	r.stalled[c.m.Type+"\x00"+c.source.queue] = stalledRow{c.seq, err}
 }
 
 // stalledRows returns the causes of the stalled rows that no node has relayed since.
@@ -120,8 +232,8 @@ func (r *relay) stalledRows(ctx context.Context) (causes []error, err error) {
 	r.mu.Lock()
 	stalled := maps.Clone(r.stalled)
 	r.mu.Unlock()
-	for _, typ := range slices.Sorted(maps.Keys(stalled)) {
-		row, remains := stalled[typ], false
+	for _, key := range slices.Sorted(maps.Keys(stalled)) {
+		row, remains := stalled[key], false
 		err := r.store.read(ctx, `SELECT 1 FROM @messages WHERE seq = ?`, []any{row.seq}, func(scanner) { remains = true })
 		if err != nil {
 			return nil, err
@@ -130,8 +242,8 @@ func (r *relay) stalledRows(ctx context.Context) (causes []error, err error) {
 			continue
 		}
 		r.mu.Lock()
-		if r.stalled[typ].seq == row.seq {
-			delete(r.stalled, typ)
+		if r.stalled[key].seq == row.seq {
+			delete(r.stalled, key)
 		}
 		r.mu.Unlock()
 	}

@@ -2,6 +2,7 @@ package durable
 
 import (
 	"context"
+	"slices"
 
 	"github.com/mailroom/mailroom/internal/wire"
 )
@@ -9,38 +10,139 @@ import (
 // Outbox stands for the outbox in [Store.RetireType]. No subscription has this name.
 const Outbox = "\x00outbox"
 
-// RetireType stops a subscription from collecting a type, and deletes the messages of that
-// type which wait in it. It fails while a running node takes the type, and one that starts
-// records it again. With [Outbox], it deletes the type's rows that have yet to be relayed.
+// RetireType stops a subscription from collecting a type, and deletes the messages of that type which
+// wait in it, or for it in the outbox. It fails while a running node takes the type, and one that starts
+// records it again. With [Outbox], it deletes the type's rows that have yet to be relayed, whomever they are for.
 func (s *Store) RetireType(ctx context.Context, subscription, wireName string) error {
 	if !storable(wireName) || !storable(subscription) && subscription != Outbox {
 		return invalidf("RetireType: the names of a subscription and a type are 1 to 500 bytes of text")
 	}
-	queue := outboxQueue
-	if subscription != Outbox {
-		queue = subscriptionPrefix + subscription
-		if err := s.stopCollecting(ctx, subscription, wireName); err != nil {
-			return err
+	dropIfOfType := func(stored *wire.Stored) fate {
+		if stored.GetEnvelope().GetType() == wireName {
+			return dropped
 		}
+		return untouched
 	}
-	for from, more := int64(0), true; more; {
+	if subscription == Outbox {
+		return s.revise(ctx, inOutbox, outboxQueue, dropIfOfType)
+	} else if err := s.retireSubscriber(ctx, subscription, wireName); err != nil {
+		return err
+	} else if err := s.stopCollecting(ctx, subscription, wireName); err != nil {
+		return err
+	}
+	return s.revise(ctx, `queue = ?`, subscriptionPrefix+subscription, dropIfOfType)
+}
+
+// StopCounting lets a type's outbox rows that the first release wrote go to the subscribers that there are.
+// Such a row has no names, so it otherwise waits for as many subscribers as it had when it was written.
+func (s *Store) StopCounting(ctx context.Context, wireName string) error {
+	if !storable(wireName) {
+		return invalidf("StopCounting: the name of a type is 1 to 500 bytes of text")
+	}
+	return s.revise(ctx, `queue = ?`, outboxQueue, func(stored *wire.Stored) fate {
+		if stored.GetEnvelope().GetType() != wireName || stored.GetAudience() == 0 || stored.GetRecipients() != nil {
+			return untouched
+		}
+		stored.Audience = 0
+		return edited
+	})
+}
+
+// retireSubscriber gives up what the outbox has for a subscriber, or of one type for it. If a node runs it
+// in memory, that is an error unless the store has a subscription of that name too, which is then what is meant.
+func (s *Store) retireSubscriber(ctx context.Context, name string, typ ...string) error {
+	if name == "" { // as is the Target of a row that is for all
+		return nil
+	}
+	lane, own := laneNamed(subscriberLane, name), []string(nil)
+	if a := s.attach.Load(); a != nil && s.relay.claiming.Err() == nil {
+		own = s.typesFor(lane, slices.Collect(a.conn.Reaches))
+	}
+	runsHere := slices.ContainsFunc(own, func(taken string) bool { return typ == nil || taken == typ[0] })
+	var isRunning, isStored bool
+	err := s.do(ctx, func(t *txn) {
+		isRunning = runsHere || t.hasTaker(name, typ...) ||
+			t.has(`SELECT 1 FROM @homes WHERE queue LIKE ? AND expires > ? AND holder <> ?`, takerKey(laneTaker(lane), typ...)+"%", t.now, s.holder)
+		isStored = isRunning && storable(name) && t.has(`SELECT 1 FROM @subscriptions WHERE name = ?
+			UNION ALL SELECT 1 FROM @messages WHERE queue = ? AND state = 4 LIMIT 1`, name, subscriptionPrefix+name)
+	})
+	switch {
+	case err != nil || isStored:
+		return err
+	case !isRunning:
+		return s.strikeOff(ctx, name, typ...)
+	case typ == nil:
+		return invalidf("a node still runs subscription %q; stop it first or, if it has died, wait for its lease to end", name)
+	}
+	return errStillTaken(name, typ[0])
+}
+
+func errStillTaken(subscription, wireName string) error {
+	return invalidf("a node still takes %q in subscription %q; stop it first or, if it has died, wait for its lease to end", wireName, subscription)
+}
+
+// strikeOff takes a subscriber off the outbox's rows, or those of one type, and deletes the rows that were for nobody else.
+func (s *Store) strikeOff(ctx context.Context, name string, typ ...string) error {
+	lane := laneNamed(subscriberLane, name)
+	return s.revise(ctx, inOutbox, outboxQueue, func(stored *wire.Stored) fate {
+		list := stored.GetRecipients()
+		switch i := slices.IndexFunc(list, func(r *wire.Recipient) bool { return laneOf(r) == lane }); {
+		case typ != nil && stored.GetEnvelope().GetType() != typ[0]:
+			return untouched
+		case i >= 0 && len(list) == 1, list == nil && string(stored.GetTarget().GetName()) == name:
+			return dropped
+		case i < 0:
+			return untouched
+		default:
+			stored.Recipients, stored.Audience = slices.Delete(list, i, i+1), 0
+			return edited
+		}
+	})
+}
+
+// fate is what becomes of a row that is revised.
+type fate uint8
+
+const (
+	untouched fate = iota
+	edited         // its envelope is
+	dropped
+)
+
+// inOutbox is a condition for the first queue, which is its parameter, and the lanes.
+const inOutbox = `(queue = ? OR queue LIKE '` + lanePrefix + `%')`
+
+// revise goes through the rows that meet a condition on their queue, a few in each transaction.
+func (s *Store) revise(ctx context.Context, condition, queue string, judge func(*wire.Stored) fate) error {
+	for from, more, isOnceMore := int64(0), true, false; more; {
 		var seqs []int64
-		count := 0
-		err := s.read(ctx, `SELECT seq, envelope FROM @messages WHERE seq > ? AND queue = ? ORDER BY seq LIMIT ?`, []any{from, queue, step}, func(scan scanner) {
+		count, envelopes := 0, map[int64][]byte{}
+		err := s.read(ctx, `SELECT seq, envelope FROM @messages WHERE seq > ? AND `+condition+` ORDER BY seq LIMIT ?`, []any{from, queue, step}, func(scan scanner) {
 			var envelope []byte
 			scan(&from, &envelope)
 			count++
-			if decodeStored(envelope).GetEnvelope().GetType() == wireName {
+			switch stored := decodeStored(envelope); judge(stored) {
+			case dropped:
 				seqs = append(seqs, from)
+			case edited:
+				envelopes[from] = encode(stored)
+			case untouched:
 			}
 		})
-		if err == nil && seqs != nil {
-			err = s.do(ctx, func(t *txn) { t.drop(seqs) })
+		if err == nil && len(seqs)+len(envelopes) > 0 {
+			err = s.do(ctx, func(t *txn) {
+				for seq, envelope := range envelopes {
+					t.exec(`UPDATE @messages SET envelope = ? WHERE seq = ?`, envelope, seq)
+				}
+				t.drop(seqs)
+			})
 		}
 		if err != nil {
 			return err
 		}
-		more = count == step
+		if more = count == step; !more && !isOnceMore { // a row that was being sorted has come again, further on
+			more, isOnceMore = true, true
+		}
 	}
 	return nil
 }
@@ -54,7 +156,7 @@ func (s *Store) stopCollecting(ctx context.Context, subscription, wireName strin
 		}
 	})
 	if err == nil && taken {
-		return invalidf("a node still takes %q in subscription %q; stop it first or, if it has died, wait for its lease to end", wireName, subscription)
+		return errStillTaken(subscription, wireName)
 	}
 	return err
 }

@@ -167,10 +167,10 @@ func WithStore(store *Store) actors.SystemOption {
 				return invalidf("it has a system already; open the database again for another")
 			}
 			(*router.System)(sys).Attach(store)
-			store.keeper.consume(store.relay.source())
+			store.relay.start()
 			return nil
 		},
-		Drain:   store.keeper.stopClaiming,
+		Drain:   store.relay.drain,
 		Close:   store.keeper.flush,
 		Health:  func(ctx context.Context) error { return errors.Join(store.keeper.health(ctx), store.health(ctx)) },
 		Inspect: store.inspect,

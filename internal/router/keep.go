@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
-	"slices"
 
 	"github.com/mailroom/mailroom/internal/inspect"
 	"github.com/mailroom/mailroom/internal/message"
@@ -96,38 +95,6 @@ func DecodeReply[R any](s *System, p *transport.Payload) (zero R, err error) {
 	value, err := t.Wire().Decode(p)
 	reply, _ := value.(R)
 	return reply, err
-}
-
-// Forward sends a kept message, whose Value is set, by its type's present route. If it has a body,
-// that is what travels. It returns once a store or broker has it or, in memory and the cluster,
-// once its handlers have settled it. To have no subscriber is ErrNoHandler.
-func (s *System) Forward(ctx context.Context, to transport.Address, m *transport.Message) error {
-	send, err := s.resend(m.Value, s.keptMeta(m), to, m.Priority)
-	if err != nil {
-		return err
-	}
-	send.address.isCopied = true
-	local := send.localFor(to.Kind)
-	if settings := send.route.Settings(); settings == nil || settings.Via == nil {
-		send.want = transport.Settlement
-		return send.again(ctx, to, local, m.Value)
-	}
-
-	// Its store or broker does not serve the actors that are Local, so the relay waits for those.
-	local = slices.DeleteFunc(slices.Clone(local), func(a *Actor) bool { return a.endpointKind() != 0 })
-	isHandledHere := false
-	if len(local) > 0 {
-		here := send
-		here.via, here.want, here.address.isCopied, here.address.topic = nil, transport.Settlement, false, ""
-		err := here.again(ctx, to, local, m.Value)
-		if isHandledHere = err == nil; to.Kind == transport.Handler || err != nil && !errors.Is(err, sentinel.ErrNoHandler) {
-			return err
-		}
-	}
-	if err := send.again(ctx, to, nil, m.Value); !isHandledHere || !errors.Is(err, sentinel.ErrNoHandler) {
-		return err
-	}
-	return nil
 }
 
 // keptMeta returns that of a message which a transport has kept.

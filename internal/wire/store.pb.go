@@ -23,17 +23,75 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type Recipient_Kind int32
+
+const (
+	Recipient_KIND_UNSPECIFIED Recipient_Kind = 0
+	Recipient_SUBSCRIBER       Recipient_Kind = 1 // in memory or the cluster
+	Recipient_HANDLER          Recipient_Kind = 2 // likewise
+	Recipient_CARRIER          Recipient_Kind = 3 // that of the type's Via
+	Recipient_COPY             Recipient_Kind = 4 // one of its AlsoTo
+)
+
+// Enum value maps for Recipient_Kind.
+var (
+	Recipient_Kind_name = map[int32]string{
+		0: "KIND_UNSPECIFIED",
+		1: "SUBSCRIBER",
+		2: "HANDLER",
+		3: "CARRIER",
+		4: "COPY",
+	}
+	Recipient_Kind_value = map[string]int32{
+		"KIND_UNSPECIFIED": 0,
+		"SUBSCRIBER":       1,
+		"HANDLER":          2,
+		"CARRIER":          3,
+		"COPY":             4,
+	}
+)
+
+func (x Recipient_Kind) Enum() *Recipient_Kind {
+	p := new(Recipient_Kind)
+	*p = x
+	return p
+}
+
+func (x Recipient_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Recipient_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_mailroom_v1_store_proto_enumTypes[0].Descriptor()
+}
+
+func (Recipient_Kind) Type() protoreflect.EnumType {
+	return &file_mailroom_v1_store_proto_enumTypes[0]
+}
+
+func (x Recipient_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Recipient_Kind.Descriptor instead.
+func (Recipient_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{1, 0}
+}
+
 // Stored is a message, apart from its body.
 type Stored struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Envelope      *Envelope              `protobuf:"bytes,1,opt,name=envelope,proto3" json:"envelope,omitempty"`
-	Target        *Target                `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`      // where it goes when it is due, or from the outbox
-	Attempts      uint32                 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"` // of a future whose handler has no Retry
-	WaitNanos     int64                  `protobuf:"varint,4,opt,name=wait_nanos,json=waitNanos,proto3" json:"wait_nanos,omitempty"`
-	KeepNanos     int64                  `protobuf:"varint,5,opt,name=keep_nanos,json=keepNanos,proto3" json:"keep_nanos,omitempty"` // of a future's result
-	Audience      uint32                 `protobuf:"varint,6,opt,name=audience,proto3" json:"audience,omitempty"`                    // the subscribers that an outbox row had when it was written
-	Optional      bool                   `protobuf:"varint,7,opt,name=optional,proto3" json:"optional,omitempty"`                    // an outbox row does not wait for a subscriber
-	Writer        string                 `protobuf:"bytes,8,opt,name=writer,proto3" json:"writer,omitempty"`                         // the ID of the system that wrote a row with an audience
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Envelope  *Envelope              `protobuf:"bytes,1,opt,name=envelope,proto3" json:"envelope,omitempty"`
+	Target    *Target                `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`      // where it goes when it is due, or from the outbox
+	Attempts  uint32                 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"` // of a future whose handler has no Retry
+	WaitNanos int64                  `protobuf:"varint,4,opt,name=wait_nanos,json=waitNanos,proto3" json:"wait_nanos,omitempty"`
+	KeepNanos int64                  `protobuf:"varint,5,opt,name=keep_nanos,json=keepNanos,proto3" json:"keep_nanos,omitempty"` // of a future's result
+	Audience  uint32                 `protobuf:"varint,6,opt,name=audience,proto3" json:"audience,omitempty"`                    // the subscribers that an outbox row had when it was written
+	Optional  bool                   `protobuf:"varint,7,opt,name=optional,proto3" json:"optional,omitempty"`                    // an outbox row does not wait for a subscriber
+	Writer    string                 `protobuf:"bytes,8,opt,name=writer,proto3" json:"writer,omitempty"`                         // the ID of the system that wrote a row with an audience
+	// Whom an outbox row is for. With none, the first relay that knows of any decides, once it has the audience.
+	Recipients    []*Recipient `protobuf:"bytes,9,rep,name=recipients,proto3" json:"recipients,omitempty"`
+	MayHaveRun    bool         `protobuf:"varint,10,opt,name=may_have_run,json=mayHaveRun,proto3" json:"may_have_run,omitempty"` // an earlier try of an outbox row has no known outcome
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -124,6 +182,80 @@ func (x *Stored) GetWriter() string {
 	return ""
 }
 
+func (x *Stored) GetRecipients() []*Recipient {
+	if x != nil {
+		return x.Recipients
+	}
+	return nil
+}
+
+func (x *Stored) GetMayHaveRun() bool {
+	if x != nil {
+		return x.MayHaveRun
+	}
+	return false
+}
+
+type Recipient struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Kind          Recipient_Kind         `protobuf:"varint,1,opt,name=kind,proto3,enum=mailroom.v1.Recipient_Kind" json:"kind,omitempty"`
+	Name          []byte                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`                                     // of an actor or a broker; empty for the store itself
+	OnEveryNode   bool                   `protobuf:"varint,3,opt,name=on_every_node,json=onEveryNode,proto3" json:"on_every_node,omitempty"` // of a cluster, so a relay must be in that
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Recipient) Reset() {
+	*x = Recipient{}
+	mi := &file_mailroom_v1_store_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Recipient) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Recipient) ProtoMessage() {}
+
+func (x *Recipient) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_store_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Recipient.ProtoReflect.Descriptor instead.
+func (*Recipient) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Recipient) GetKind() Recipient_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Recipient_KIND_UNSPECIFIED
+}
+
+func (x *Recipient) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *Recipient) GetOnEveryNode() bool {
+	if x != nil {
+		return x.OnEveryNode
+	}
+	return false
+}
+
 type Target struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Kind          uint32                 `protobuf:"varint,1,opt,name=kind,proto3" json:"kind,omitempty"` // a transport.Kind
@@ -136,7 +268,7 @@ type Target struct {
 
 func (x *Target) Reset() {
 	*x = Target{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[1]
+	mi := &file_mailroom_v1_store_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -148,7 +280,7 @@ func (x *Target) String() string {
 func (*Target) ProtoMessage() {}
 
 func (x *Target) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[1]
+	mi := &file_mailroom_v1_store_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -161,7 +293,7 @@ func (x *Target) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Target.ProtoReflect.Descriptor instead.
 func (*Target) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{1}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Target) GetKind() uint32 {
@@ -206,7 +338,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[2]
+	mi := &file_mailroom_v1_store_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -218,7 +350,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[2]
+	mi := &file_mailroom_v1_store_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -231,7 +363,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{2}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Ending) GetError() *Error {
@@ -283,7 +415,7 @@ type Letter struct {
 
 func (x *Letter) Reset() {
 	*x = Letter{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[3]
+	mi := &file_mailroom_v1_store_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -295,7 +427,7 @@ func (x *Letter) String() string {
 func (*Letter) ProtoMessage() {}
 
 func (x *Letter) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[3]
+	mi := &file_mailroom_v1_store_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -308,7 +440,7 @@ func (x *Letter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Letter.ProtoReflect.Descriptor instead.
 func (*Letter) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{3}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Letter) GetEnvelope() *Envelope {
@@ -368,7 +500,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	mi := &file_mailroom_v1_store_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -380,7 +512,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	mi := &file_mailroom_v1_store_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -393,7 +525,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{4}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Event) GetId() []byte {
@@ -459,7 +591,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[5]
+	mi := &file_mailroom_v1_store_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -471,7 +603,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[5]
+	mi := &file_mailroom_v1_store_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -484,7 +616,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{5}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Checkpoint) GetPosition() int64 {
@@ -562,7 +694,7 @@ type Saga struct {
 
 func (x *Saga) Reset() {
 	*x = Saga{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[6]
+	mi := &file_mailroom_v1_store_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -574,7 +706,7 @@ func (x *Saga) String() string {
 func (*Saga) ProtoMessage() {}
 
 func (x *Saga) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[6]
+	mi := &file_mailroom_v1_store_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -587,7 +719,7 @@ func (x *Saga) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Saga.ProtoReflect.Descriptor instead.
 func (*Saga) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{6}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Saga) GetState() []byte {
@@ -624,7 +756,7 @@ type EarlyEvent struct {
 
 func (x *EarlyEvent) Reset() {
 	*x = EarlyEvent{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[7]
+	mi := &file_mailroom_v1_store_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -636,7 +768,7 @@ func (x *EarlyEvent) String() string {
 func (*EarlyEvent) ProtoMessage() {}
 
 func (x *EarlyEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[7]
+	mi := &file_mailroom_v1_store_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -649,7 +781,7 @@ func (x *EarlyEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EarlyEvent.ProtoReflect.Descriptor instead.
 func (*EarlyEvent) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{7}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *EarlyEvent) GetContext() string {
@@ -684,7 +816,7 @@ var File_mailroom_v1_store_proto protoreflect.FileDescriptor
 
 const file_mailroom_v1_store_proto_rawDesc = "" +
 	"\n" +
-	"\x17mailroom/v1/store.proto\x12\vmailroom.v1\x1a\x1amailroom/v1/envelope.proto\"\x92\x02\n" +
+	"\x17mailroom/v1/store.proto\x12\vmailroom.v1\x1a\x1amailroom/v1/envelope.proto\"\xec\x02\n" +
 	"\x06Stored\x121\n" +
 	"\benvelope\x18\x01 \x01(\v2\x15.mailroom.v1.EnvelopeR\benvelope\x12+\n" +
 	"\x06target\x18\x02 \x01(\v2\x13.mailroom.v1.TargetR\x06target\x12\x1a\n" +
@@ -695,7 +827,24 @@ const file_mailroom_v1_store_proto_rawDesc = "" +
 	"keep_nanos\x18\x05 \x01(\x03R\tkeepNanos\x12\x1a\n" +
 	"\baudience\x18\x06 \x01(\rR\baudience\x12\x1a\n" +
 	"\boptional\x18\a \x01(\bR\boptional\x12\x16\n" +
-	"\x06writer\x18\b \x01(\tR\x06writer\"Z\n" +
+	"\x06writer\x18\b \x01(\tR\x06writer\x126\n" +
+	"\n" +
+	"recipients\x18\t \x03(\v2\x16.mailroom.v1.RecipientR\n" +
+	"recipients\x12 \n" +
+	"\fmay_have_run\x18\n" +
+	" \x01(\bR\n" +
+	"mayHaveRun\"\xc6\x01\n" +
+	"\tRecipient\x12/\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x1b.mailroom.v1.Recipient.KindR\x04kind\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\fR\x04name\x12\"\n" +
+	"\ron_every_node\x18\x03 \x01(\bR\vonEveryNode\"P\n" +
+	"\x04Kind\x12\x14\n" +
+	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n" +
+	"\n" +
+	"SUBSCRIBER\x10\x01\x12\v\n" +
+	"\aHANDLER\x10\x02\x12\v\n" +
+	"\aCARRIER\x10\x03\x12\b\n" +
+	"\x04COPY\x10\x04\"Z\n" +
 	"\x06Target\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\rR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x12\n" +
@@ -762,37 +911,42 @@ func file_mailroom_v1_store_proto_rawDescGZIP() []byte {
 	return file_mailroom_v1_store_proto_rawDescData
 }
 
-var file_mailroom_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_mailroom_v1_store_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_mailroom_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_mailroom_v1_store_proto_goTypes = []any{
-	(*Stored)(nil),     // 0: mailroom.v1.Stored
-	(*Target)(nil),     // 1: mailroom.v1.Target
-	(*Ending)(nil),     // 2: mailroom.v1.Ending
-	(*Letter)(nil),     // 3: mailroom.v1.Letter
-	(*Event)(nil),      // 4: mailroom.v1.Event
-	(*Checkpoint)(nil), // 5: mailroom.v1.Checkpoint
-	(*Saga)(nil),       // 6: mailroom.v1.Saga
-	(*EarlyEvent)(nil), // 7: mailroom.v1.EarlyEvent
-	nil,                // 8: mailroom.v1.Saga.TimeoutsEntry
-	(*Envelope)(nil),   // 9: mailroom.v1.Envelope
-	(*Error)(nil),      // 10: mailroom.v1.Error
-	(*Reply)(nil),      // 11: mailroom.v1.Reply
+	(Recipient_Kind)(0), // 0: mailroom.v1.Recipient.Kind
+	(*Stored)(nil),      // 1: mailroom.v1.Stored
+	(*Recipient)(nil),   // 2: mailroom.v1.Recipient
+	(*Target)(nil),      // 3: mailroom.v1.Target
+	(*Ending)(nil),      // 4: mailroom.v1.Ending
+	(*Letter)(nil),      // 5: mailroom.v1.Letter
+	(*Event)(nil),       // 6: mailroom.v1.Event
+	(*Checkpoint)(nil),  // 7: mailroom.v1.Checkpoint
+	(*Saga)(nil),        // 8: mailroom.v1.Saga
+	(*EarlyEvent)(nil),  // 9: mailroom.v1.EarlyEvent
+	nil,                 // 10: mailroom.v1.Saga.TimeoutsEntry
+	(*Envelope)(nil),    // 11: mailroom.v1.Envelope
+	(*Error)(nil),       // 12: mailroom.v1.Error
+	(*Reply)(nil),       // 13: mailroom.v1.Reply
 }
 var file_mailroom_v1_store_proto_depIdxs = []int32{
-	9,  // 0: mailroom.v1.Stored.envelope:type_name -> mailroom.v1.Envelope
-	1,  // 1: mailroom.v1.Stored.target:type_name -> mailroom.v1.Target
-	10, // 2: mailroom.v1.Ending.error:type_name -> mailroom.v1.Error
-	11, // 3: mailroom.v1.Ending.reply:type_name -> mailroom.v1.Reply
-	9,  // 4: mailroom.v1.Letter.envelope:type_name -> mailroom.v1.Envelope
-	1,  // 5: mailroom.v1.Letter.target:type_name -> mailroom.v1.Target
-	2,  // 6: mailroom.v1.Letter.ending:type_name -> mailroom.v1.Ending
-	8,  // 7: mailroom.v1.Saga.timeouts:type_name -> mailroom.v1.Saga.TimeoutsEntry
-	7,  // 8: mailroom.v1.Saga.early:type_name -> mailroom.v1.EarlyEvent
-	4,  // 9: mailroom.v1.EarlyEvent.envelope:type_name -> mailroom.v1.Event
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	11, // 0: mailroom.v1.Stored.envelope:type_name -> mailroom.v1.Envelope
+	3,  // 1: mailroom.v1.Stored.target:type_name -> mailroom.v1.Target
+	2,  // 2: mailroom.v1.Stored.recipients:type_name -> mailroom.v1.Recipient
+	0,  // 3: mailroom.v1.Recipient.kind:type_name -> mailroom.v1.Recipient.Kind
+	12, // 4: mailroom.v1.Ending.error:type_name -> mailroom.v1.Error
+	13, // 5: mailroom.v1.Ending.reply:type_name -> mailroom.v1.Reply
+	11, // 6: mailroom.v1.Letter.envelope:type_name -> mailroom.v1.Envelope
+	3,  // 7: mailroom.v1.Letter.target:type_name -> mailroom.v1.Target
+	4,  // 8: mailroom.v1.Letter.ending:type_name -> mailroom.v1.Ending
+	10, // 9: mailroom.v1.Saga.timeouts:type_name -> mailroom.v1.Saga.TimeoutsEntry
+	9,  // 10: mailroom.v1.Saga.early:type_name -> mailroom.v1.EarlyEvent
+	6,  // 11: mailroom.v1.EarlyEvent.envelope:type_name -> mailroom.v1.Event
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_mailroom_v1_store_proto_init() }
@@ -806,13 +960,14 @@ func file_mailroom_v1_store_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mailroom_v1_store_proto_rawDesc), len(file_mailroom_v1_store_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   9,
+			NumEnums:      1,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_mailroom_v1_store_proto_goTypes,
 		DependencyIndexes: file_mailroom_v1_store_proto_depIdxs,
+		EnumInfos:         file_mailroom_v1_store_proto_enumTypes,
 		MessageInfos:      file_mailroom_v1_store_proto_msgTypes,
 	}.Build()
 	File_mailroom_v1_store_proto = out.File
