@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -108,8 +109,11 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 }
 
 // DeleteSubscription stops a subscription from collecting, and deletes what it
-// has. It fails while a node runs the subscription, and one that starts records it again.
+// has, also in the outbox. It fails while a node runs the subscription, and one that starts records it again.
 func (s *Store) DeleteSubscription(ctx context.Context, name string) error {
+	if err := s.retireSubscriber(ctx, name); err != nil {
+		return err
+	}
 	for more := storable(name); more; {
 		isRunning := false
 		err := s.do(ctx, func(t *txn) {
@@ -138,6 +142,9 @@ func (s *Store) Queues(ctx context.Context) (map[string]int, error) {
 		var queue string
 		var count int
 		scan(&queue, &count)
-		counts[queue] = count
+		if strings.HasPrefix(queue, lanePrefix) {
+			queue = outboxQueue
+		}
+		counts[queue] += count
 	})
 }
