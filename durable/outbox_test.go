@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -66,7 +67,11 @@ func TestOutboxThroughACluster(t *testing.T) {
 	for close(finish); waiting() > 0; {
 		time.Sleep(5 * time.Millisecond)
 	}
-	check.Equal(t, got.All(), want)
+	byRecipient := func(numbers []int) []int { // each goes at its own pace
+		slices.SortStableFunc(numbers, func(a, b int) int { return a%2 - b%2 })
+		return numbers
+	}
+	check.Equal(t, byRecipient(got.All()), byRecipient(want))
 	check.Equal(t, len(check.Must(depot.DeadLetters().List(ctx, actors.Filter{}))), 2)
 	check.Equal(t, len(check.Must(shop.DeadLetters().List(ctx, actors.Filter{}))), 0)
 }
