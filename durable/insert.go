@@ -180,7 +180,8 @@ func (t *txn) withoutSeen(rows []row) (kept []row) {
 		if r.id != nil && !isNew[string(r.id)] {
 			r.parcel.repeats = true
 		} else {
-			r.id, kept = nil, append(kept, r)
+			r.id = nil
+			kept = append(kept, r)
 		}
 	}
 	return kept
