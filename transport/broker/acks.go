@@ -51,6 +51,10 @@ func (s *session) flush(ctx context.Context) error {
 	if err := s.consumer.Ack(ctx, tokensOf(batch)); err != nil {
 		return err
 	}
+	// Its trials are about to be deleted, so a killer that came again would start afresh.
+	if s.lazy != nil && slices.ContainsFunc(batch, func(h *hold) bool { return h.blame > suspectAfter }) {
+		s.lazy.Commit(ctx)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, h := range batch {

@@ -44,7 +44,7 @@ func (l *listener) giveFromQueue(ctx context.Context, h *hold, e *envelope) erro
 	if host := l.broker.host.Load(); q.Temporary && host.Named {
 		e.Node = host.Node
 	}
-	return l.give(ctx, h, e, h.crashes(ctx, e))
+	return l.give(ctx, h, e)
 }
 
 // sort is a waiter's try, for a message that was not plainly the endpoint's to run at once.

@@ -60,6 +60,9 @@ type Profile struct {
 	// SharesKeys says that the consumers of an Ordered queue each get some of its keys: see Delivery.Share.
 	// Otherwise a driver with Entities gives one consumer the whole queue.
 	SharesKeys bool
+	// Uncounted says that a Delivery's Count is 2 for each message that may have come before, and never more.
+	// The Broker then counts crashes in the roster, so the Features may have CountsCrashes.
+	Uncounted bool
 	// MaxSize limits a message's body and headers together, in bytes.
 	MaxSize int
 	// MaxHeaders, unless it is 0, limits their number. It must be at least 9.
@@ -177,6 +180,12 @@ type Assurance struct {
 type Unhurried interface {
 	// Unhurried reports whether the broker holds back nothing, below the Prefetch, for want of one.
 	Unhurried() bool
+}
+
+// Lazy is a Session whose Ack returns before the broker has been told.
+type Lazy interface {
+	// Commit tries to tell it now. It is rare, and is called on the goroutine of Ack.
+	Commit(ctx context.Context)
 }
 
 // Delivery is a message that has arrived. The driver leaves out the broker's own headers.

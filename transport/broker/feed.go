@@ -122,6 +122,7 @@ func (f *feed) open(ctx context.Context, seated *tenure) (s *session, err error)
 	if u, ok := s.consumer.(Unhurried); ok {
 		s.unhurried = u.Unhurried()
 	}
+	s.lazy, _ = s.consumer.(Lazy)
 	s.exclusive, _ = s.consumer.(Exclusive)
 	s.consumer = &retrying{Session: s.consumer, feed: f, life: s.ctx}
 	return s, nil

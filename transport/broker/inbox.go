@@ -109,7 +109,7 @@ func (b *Broker) giveFromInbox(ctx context.Context, h *hold, e envelope, actor s
 	case taker != nil && taker.endpoint.Keyed:
 		return b.sendToOwner(ctx, h, &e)
 	case taker != nil:
-		return taker.give(ctx, h, &e, h.crashes(ctx, &e))
+		return taker.give(ctx, h, &e)
 	case b.drain.Err() != nil:
 		return errLacking
 	case h.hasExpired(&e):

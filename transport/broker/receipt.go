@@ -9,7 +9,11 @@ import (
 )
 
 // give puts a message in the endpoint's mailbox, unless it is a request whose time has run out.
-func (l *listener) give(ctx context.Context, h *hold, e *envelope, crashes int) error {
+func (l *listener) give(ctx context.Context, h *hold, e *envelope) error {
+	crashes := h.crashes(ctx, e)
+	if h.acked != nil && (ctx.Err() != nil || h.isGone()) { // as it waited for its trial
+		return ctx.Err()
+	}
 	m, r := &h.session.giving, &receipt{hold: h, typ: e.Type}
 	*m = e.Message
 	defer func() { *m = transport.Message{} }()
@@ -59,17 +63,23 @@ func (r *receipt) Settle(ctx context.Context, result transport.Result) (err erro
 		case <-ctx.Done():
 		}
 	}
+	if h.acked != nil {
+		h.session.passTrial(ctx, h)
+	}
 	return err
 }
 
 // Defer leaves the wait to the mailbox, which keeps order. The session keeps the message meanwhile.
-func (r *receipt) Defer(context.Context, time.Time, int) (bool, error) {
+func (r *receipt) Defer(ctx context.Context, until time.Time, _ int) (bool, error) {
 	h, s := r.hold, r.hold.session
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !h.gone {
+	if h.retryAt = until; !h.gone {
 		s.room.noteRetry(&h.place)
 		wait.Poke(s.changed)
+	}
+	s.mu.Unlock()
+	if h.acked != nil {
+		s.passTrial(ctx, h)
 	}
 	return false, nil
 }

@@ -21,6 +21,7 @@ type session struct {
 	feed      *feed
 	consumer  Session
 	unhurried bool
+	lazy      Lazy // nil unless the consumer is one
 	ctx       context.Context
 	fail      context.CancelCauseFunc
 	intake    context.Context
@@ -30,6 +31,9 @@ type session struct {
 	seated    *tenure   // of the seat under which it runs, if any
 	exclusive Exclusive // nil unless the consumer is one
 	renewals  sync.WaitGroup
+
+	repeats repeatList // only if the broker is Uncounted
+	docket  docket     // the same
 
 	toMove  chan struct{}                // enough messages wait for some to be moved
 	fenced  string                       // the last diversion that the mover has found overdue
@@ -76,6 +80,7 @@ type hold struct {
 	place    place
 	givenKey string // with which a mailbox has been given it
 	endTrial func(settled bool)
+	retryAt  time.Time
 	owed     int // by mailboxes, and by the pump until it has delivered it
 	held     []transport.Held
 	released bool
@@ -89,6 +94,7 @@ func newSession(f *feed) *session {
 	s.ctx, s.fail = context.WithCancelCause(f.ctx)
 	s.intake, s.pause = context.WithCancel(s.ctx)
 	s.ackTimer = time.NewTimer(gatherAcks)
+	s.repeats.turn, s.docket.turn = wait.NewTurn(), wait.NewTurn()
 	s.shares = map[any]share{}
 	return s
 }
@@ -157,10 +163,12 @@ func (s *session) isMoving() bool {
 		held = append(held, h.held...)
 	}
 	s.mu.Unlock()
-	return slices.ContainsFunc(held, func(h transport.Held) bool {
-		watched, ok := h.(transport.WatchedHeld)
-		return !ok || watched.IsMoving()
-	})
+	return slices.ContainsFunc(held, isMoving)
+}
+
+func isMoving(h transport.Held) bool {
+	watched, ok := h.(transport.WatchedHeld)
+	return !ok || watched.IsMoving()
 }
 
 func (s *session) pump(ctx context.Context) error {
@@ -168,8 +176,14 @@ func (s *session) pump(ctx context.Context) error {
 	room := 0
 	for wait.Until(ctx, &s.mu, s.changed, func() bool { room, s.losses = s.room.free(), nil; return room > 0 }) {
 		deliveries, err := s.consumer.Receive(ctx, room)
-		if err = s.deliverAll(ctx, s.add(deliveries), err); err != nil {
+		holds := s.add(deliveries)
+		hasRepeats := err == nil && s.noteRepeats(ctx, holds)
+		if err = s.deliverAll(ctx, holds, err); err != nil {
 			return err
+		}
+		if hasRepeats {
+			s.passTrial(ctx, nil)
+			s.gatherRoom(ctx)
 		}
 	}
 	return ctx.Err()

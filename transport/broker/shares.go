@@ -94,6 +94,7 @@ func (s *session) cede(which func(any) bool) {
 	for _, sh := range shares {
 		sh.giveUp()
 	}
+	s.disown(s.feed.broker.last)
 	for _, sh := range shares {
 		<-sh.renewal.Done()
 	}

@@ -19,6 +19,8 @@ import (
 //
 // The first of a run of suspects is also on trial: the roster has an entry for it while it
 // runs, which only a crash leaves behind. Those entries are what it is blamed for.
+//
+// Where the broker is Uncounted, repeats.go finds the suspects and docket.go tries them.
 const (
 	suspectAfter = 2 // deliveries
 	suspectGap   = 10 * time.Second
@@ -43,7 +45,7 @@ func (h *hold) delivery(count int) uint32 {
 // excuse clears a suspect whose last delivery ended cleanly. It is called in the session's turn, before any mailbox has it.
 func (h *hold) excuse(ctx context.Context) {
 	s := h.session
-	if h.acked == nil || !s.feed.broker.profile.Features.CountsCrashes {
+	if h.acked == nil || !s.feed.broker.profile.Features.CountsCrashes || s.isUncounted() {
 		return
 	}
 	if s.returns.Has(ctx, s.feed.broker.roster, s.feed.rosterQueue(), h.delivery(h.Count-1), h.at) {
@@ -55,6 +57,10 @@ func (h *hold) excuse(ctx context.Context) {
 
 // vouchFor keeps the messages that a session gives back from becoming suspects by that. Those that are suspects stay so.
 func (s *session) vouchFor(ctx context.Context, left []*hold) {
+	if s.isUncounted() {
+		s.disown(ctx)
+		return
+	}
 	f, cause := s.feed, context.Cause(s.ctx)
 	if isClean := errors.Is(cause, errGivenBack) || f.ctx.Err() != nil; !isClean || f.queue.Temporary || !f.broker.profile.Features.CountsCrashes {
 		return
@@ -81,21 +87,32 @@ func (h *hold) crashes(ctx context.Context, e *envelope) int {
 		return h.blame
 	}
 	s := h.session
+	if s.isUncounted() {
+		h.blame = suspectAfter + h.standTrial(ctx)
+		return h.blame
+	}
 	b, isFirst := s.feed.broker, h.at.Sub(s.lastSuspect) > suspectGap
 	h.blame, s.lastSuspect = 1, time.Now()
 	if !isFirst || !b.profile.Features.CountsCrashes {
 		return h.blame
 	}
-	deaths, end, err := b.roster.Try(ctx, strconv.FormatUint(h.digest(e).Sum64(), 36))
+	deaths, err := h.try(ctx, e)
 	h.blame = min(h.Count-1, suspectAfter+deaths)
 	if b.lacksRoster(err) {
 		h.blame = h.Count - 1
 	}
+	return h.blame
+}
+
+// try puts the message on trial until it has gone, and returns how many of its earlier trials ended in a death.
+func (h *hold) try(ctx context.Context, e *envelope) (deaths int, err error) {
+	s := h.session
+	deaths, end, err := s.feed.broker.roster.Try(ctx, strconv.FormatUint(h.digest(e).Sum64(), 36))
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h.endTrial = end
 	if h.gone {
 		end(false)
 	}
-	return h.blame
+	return deaths, err
 }

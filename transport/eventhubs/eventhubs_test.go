@@ -57,7 +57,7 @@ func start(t *testing.T, opts ...kfake.Opt) *namespace {
 
 func (n *namespace) subject() transporttest.Subject {
 	return transporttest.Subject{
-		AckDeadline: kafkatest.AckDeadline, Plain: n.Plain(),
+		AckDeadline: kafkatest.AckDeadline, Plain: n.Plain(), Uncounted: true,
 		Connect: func(t *testing.T, _ string, opts ...broker.Option) transporttest.Link {
 			wire, c := new(servertest.Wire), n.config
 			c.Dial = wire.DialContext

@@ -22,7 +22,7 @@ import (
 
 func subject(s *kafkatest.Clients) transporttest.Subject {
 	return transporttest.Subject{
-		AckDeadline: kafkatest.AckDeadline, Plain: s.Plain(),
+		AckDeadline: kafkatest.AckDeadline, Plain: s.Plain(), Uncounted: true,
 		Connect: func(t *testing.T, _ string, opts ...broker.Option) transporttest.Link {
 			wire := new(servertest.Wire)
 			bus, err := kafka.Open(t.Context(), kafka.Config{Options: append(slices.Clip(s.Options), kgo.Dialer(wire.DialContext))}, opts...)

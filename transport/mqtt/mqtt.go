@@ -76,8 +76,8 @@ func Open(ctx context.Context, config Config, opts ...broker.Option) (*broker.Br
 		size = int(min(*limit, maxPacket))
 	}
 	return broker.New(d, broker.Profile{
-		Name: "mqtt", MaxSize: size - topicRoom, Reserved: isOwnProperty,
-		Features: transport.Features{Order: true, Entities: true},
+		Name: "mqtt", MaxSize: size - topicRoom, Reserved: isOwnProperty, Uncounted: true,
+		Features: transport.Features{Order: true, Entities: true, CountsCrashes: true},
 	}, opts...)
 }
 

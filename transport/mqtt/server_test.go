@@ -60,7 +60,7 @@ func startWith(t *testing.T, settings ...string) *server {
 
 func (s *server) subject() transporttest.Subject {
 	return transporttest.Subject{
-		AckDeadline: 3 * time.Second, ImplicitTopics: true,
+		AckDeadline: 3 * time.Second, ImplicitTopics: true, Uncounted: true,
 		Connect: func(t *testing.T, _ string, opts ...broker.Option) transporttest.Link {
 			wire, config := new(servertest.Wire), s.config
 			config.Dial, config.AcceptLoss = wire.DialContext, true // to check the limits for each node would only take time

@@ -32,6 +32,8 @@ type Subject struct {
 	Plain *Plain
 	// ImplicitTopics says that every topic exists without being made.
 	ImplicitTopics bool
+	// Uncounted is that of a broker's Profile.
+	Uncounted bool
 }
 
 // Link is one process's connection.
@@ -62,7 +64,7 @@ func Run(t *testing.T, s Subject) {
 	t.Helper()
 	var cases sync.WaitGroup
 	turns := make(chan struct{}, 10) // they mostly wait, so not by the number of cores
-	for i, c := range slices.Concat(deployCases(), ownerCases(), sideCases(), diversionCases(), stuckCases(), failureCases(), routingCases(), requestCases(), orderCases(), letterCases(), topicCases(), foreignCases(), eventCases(), pointerCases(), bytesCases()) {
+	for i, c := range slices.Concat(crashCases(s), deployCases(), ownerCases(), sideCases(), diversionCases(), stuckCases(), failureCases(), routingCases(), requestCases(), orderCases(), letterCases(), topicCases(), foreignCases(), eventCases(), pointerCases(), bytesCases()) {
 		turns <- struct{}{}
 		cases.Go(func() {
 			defer func() { <-turns }()

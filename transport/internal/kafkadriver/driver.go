@@ -112,9 +112,9 @@ func open(ctx context.Context, s Service, opts ...broker.Option) (*driver, error
 		return nil, errors.Join(fmt.Errorf("%w: %s: %w", broker.ErrUnavailable, s.Name, err), d.Close())
 	}
 	bus, err := broker.New(d, broker.Profile{
-		Name: s.Name, HeaderPrefix: prefix, MaxSize: s.MaxSize, SharesKeys: true,
+		Name: s.Name, HeaderPrefix: prefix, MaxSize: s.MaxSize, SharesKeys: true, Uncounted: true,
 		MinDeadline: 6 * time.Second, // the least session timeout that a broker takes by default
-		Features:    transport.Features{Order: true, AnyKey: true, Entities: true},
+		Features:    transport.Features{Order: true, AnyKey: true, Entities: true, CountsCrashes: true},
 	}, opts...)
 	if err != nil {
 		return nil, err

@@ -51,7 +51,7 @@ func (s *session) gained(ctx context.Context, client *kgo.Client, resp *kmsg.Off
 	s.mu.Lock()
 	maps.Copy(s.ledgers, gains)
 	s.mu.Unlock()
-	s.commitDirty(client) // which tells the next consumer if this one dies
+	s.commitDirty(s.ctx, client) // which tells the next consumer if this one dies
 	return nil
 }
 
@@ -80,7 +80,7 @@ func (s *session) revoked(_ context.Context, client *kgo.Client, topics map[stri
 	defer s.turn.Unlock()
 	if ledgers := s.release(partitions); len(ledgers) > 0 {
 		s.Cede(isOf(slices.Collect(maps.Values(ledgers))))
-		if s.commit(client, ledgers, true) == nil { // a failure only repeats messages
+		if s.commit(s.ctx, client, ledgers, true) == nil { // a failure only repeats messages
 			ctx, cancel := context.WithTimeout(s.ctx, s.Deadline/6)
 			defer cancel()
 			s.checkpoint(ctx, ledgers, true)
@@ -158,7 +158,7 @@ func (s *session) commitChanges() {
 		case <-s.closing:
 			return
 		}
-		s.commitDirty(s.client)
+		s.commitDirty(s.ctx, s.client)
 		select {
 		case <-time.After(s.driver.CommitEvery):
 		case <-s.closing:
@@ -168,14 +168,14 @@ func (s *session) commitChanges() {
 }
 
 // commitDirty has a failure tried again, or ends the session if that cannot help.
-func (s *session) commitDirty(client *kgo.Client) {
+func (s *session) commitDirty(ctx context.Context, client *kgo.Client) {
 	s.turn.Lock()
 	defer s.turn.Unlock()
 	s.mu.Lock()
 	ledgers := maps.Clone(s.ledgers)
 	maps.DeleteFunc(ledgers, func(_ int32, l *ledger) bool { return !l.dirty })
 	s.mu.Unlock()
-	err := s.commit(client, ledgers, false)
+	err := s.commit(ctx, client, ledgers, false)
 	if err == nil {
 		return
 	}
@@ -191,7 +191,7 @@ func (s *session) commitDirty(client *kgo.Client) {
 }
 
 // commit is called in the session's turn.
-func (s *session) commit(client *kgo.Client, ledgers map[int32]*ledger, final bool) (err error) {
+func (s *session) commit(ctx context.Context, client *kgo.Client, ledgers map[int32]*ledger, final bool) (err error) {
 	offsets, notes := map[int32]kgo.EpochOffset{}, map[int32]*string{}
 	s.mu.Lock()
 	for partition, l := range ledgers {
@@ -204,7 +204,7 @@ func (s *session) commit(client *kgo.Client, ledgers map[int32]*ledger, final bo
 	if len(offsets) == 0 {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(s.ctx, s.Deadline)
+	ctx, cancel := context.WithTimeout(ctx, s.Deadline)
 	defer cancel()
 	ctx = kgo.PreCommitFnContext(ctx, func(req *kmsg.OffsetCommitRequest) error {
 		req.RetentionTimeMillis = s.driver.offsetRetention(s.queue)

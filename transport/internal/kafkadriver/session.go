@@ -153,6 +153,9 @@ func (s *session) Ack(_ context.Context, tokens []any) error {
 	return nil
 }
 
+// Commit leaves a failure to the next commit, or to Keep.
+func (s *session) Commit(ctx context.Context) { s.commitDirty(ctx, s.client) }
+
 func (s *session) fail(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -193,7 +196,7 @@ func (s *session) Close(ctx context.Context, _ []any) error {
 	s.committer.Wait()
 	s.turn.Lock()
 	ledgers := s.release(s.partitions())
-	err := s.commit(s.client, ledgers, true)
+	err := s.commit(s.ctx, s.client, ledgers, true)
 	s.turn.Unlock()
 	if err == nil { // or the broker may be down, and the next session should not wait for this
 		saving, cancel := context.WithTimeout(ctx, 2*time.Second) // which leaves time to leave the group

@@ -7,6 +7,7 @@
 //   - A member says which of them one running node takes.
 //   - A trial says that a node is running a message which may kill it.
 //   - A return says which messages a consumer gave back, so that they are not taken for killers.
+//   - A list of repeats says which messages a consumer has that came before, where the broker does not count them.
 //   - A diversion says which keys of a queue have messages in its side queue.
 //
 // No entry holds a time, so the nodes' clocks need not agree.
@@ -50,6 +51,7 @@ type entry struct {
 	Member    *member    `json:"member,omitempty"`
 	Trial     string     `json:"trial,omitempty"` // identifies the message
 	Returned  *returned  `json:"returned,omitempty"`
+	Repeats   *repeats   `json:"repeats,omitempty"`
 	Diversion *diversion `json:"diversion,omitempty"`
 
 	serial string

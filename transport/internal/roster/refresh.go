@@ -84,7 +84,7 @@ func (v *View) obsolete(ownDeadline time.Duration) (serials []string) {
 	longestRead := callLimit(v.longestDeadline(ownDeadline))
 	records, members := map[Queue][]*entry{}, map[string][]*entry{}
 	var trials []string
-	var returns []*entry
+	var returns, repeated []*entry
 	for _, serial := range slices.Sorted(maps.Keys(v.entries)) {
 		switch e := v.entries[serial]; {
 		case e.Record != nil:
@@ -95,6 +95,8 @@ func (v *View) obsolete(ownDeadline time.Duration) (serials []string) {
 			trials = append(trials, serial)
 		case e.Returned != nil:
 			returns = append(returns, e)
+		case e.Repeats != nil:
+			repeated = append(repeated, e)
 		}
 	}
 	dropReplaced := func(entries []*entry, replaces func(next, old *entry) bool) {
@@ -116,7 +118,7 @@ func (v *View) obsolete(ownDeadline time.Duration) (serials []string) {
 			return next != old && next.Record.covers(old.Record) && (next.serial > old.serial || !old.Record.covers(next.Record))
 		})
 	}
-	return slices.Concat(serials, v.evicted(records), v.staleReturns(returns), trials[:max(len(trials)-maxTrials, 0)])
+	return slices.Concat(serials, v.evicted(records), v.staleReturns(returns), v.staleRepeats(repeated), trials[:max(len(trials)-maxTrials, 0)])
 }
 
 // evicted returns the oldest records past maxEvictable. Each queue's are in order of serial.

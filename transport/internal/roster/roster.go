@@ -71,7 +71,7 @@ type Roster struct {
 	mu       sync.Mutex
 	aside    map[Queue]int
 	retiring map[Queue][]Claim
-	ended    []string // trials
+	ended    []string // trials, and repeats
 
 	obstacles map[Queue][]string // guarded by mu; each list is only appended to
 }

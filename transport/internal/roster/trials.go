@@ -24,17 +24,27 @@ func (r *Roster) Try(ctx context.Context, message string) (deaths int, end func(
 		return err
 	})
 	return len(earlier), func(settled bool) {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		if serial == "" || len(r.ended) >= maxTrials {
-			return
-		}
-		r.ended = append(r.ended, serial)
 		if settled {
-			r.ended = append(r.ended, earlier...)
+			r.end(serial, earlier...)
+		} else {
+			r.end(serial)
 		}
 		r.Changed()
 	}, err
+}
+
+// end makes an entry of this node, if there is one, due to be deleted, and others with it.
+func (r *Roster) end(serial string, others ...string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if serial != "" && len(r.ended) < maxTrials {
+		r.ended = append(append(r.ended, serial), others...)
+	}
+}
+
+// DeleteEnded returns once no other node can read a trial that this one has ended.
+func (r *Roster) DeleteEnded(ctx context.Context) error {
+	return r.inTurn(ctx, func(ctx context.Context) error { return r.delete(ctx, r.endedTrials()) })
 }
 
 // endedTrials returns the entries that are due to be deleted.
