@@ -2,6 +2,7 @@ package transporttest
 
 import (
 	"context"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -20,6 +21,7 @@ func crashCases(s Subject) []testCase {
 		{"OnlyTheKillerIsBlamed", onlyTheKillerIsBlamed},
 		{"AKillerAtItsRetryIsBlamed", aKillerAtItsRetryIsBlamed},
 		{"ACrashLeavesTheBacklogRunningTogether", aCrashLeavesTheBacklogRunningTogether},
+		{"ARebalanceOfRepeatsIsNoCrash", aRebalanceOfRepeatsIsNoCrash},
 	}
 }
 
@@ -134,4 +136,31 @@ func aCrashLeavesTheBacklogRunningTogether(w *world) {
 		}
 	}
 	sender.letters(0)
+}
+
+func aRebalanceOfRepeatsIsNoCrash(w *world) {
+	const together = 4
+	sender := w.withSteps("sender")
+	if !sender.AnyKey {
+		w.Skip("one consumer has all of its keys")
+	}
+	for _, name := range []string{"dies", "stays", "joins"} {
+		var started atomic.Int64
+		n := w.withSteps(name)
+		w.ok(actors.Subscribe(n.System, "steps", func(ctx context.Context, _ step) error {
+			started.Add(1)
+			<-ctx.Done()
+			return ctx.Err()
+		}, actors.WithMailbox(mailbox.Concurrent(together))))
+		if name == "dies" {
+			steps := make([]step, 200)
+			for i := range steps {
+				steps[i].Key = strconv.Itoa(i)
+			}
+			w.ok(actors.PublishAll(w.Context(), sender.System, steps))
+		}
+		if w.await("several to run together", func() bool { return started.Load() >= together }); name == "dies" {
+			n.die()
+		}
+	}
 }

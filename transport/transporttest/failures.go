@@ -77,6 +77,7 @@ func poisonMessage(w *world) {
 		} else if start > 6 {
 			w.Fatal("the message goes on killing its process")
 		}
+		time.Sleep(200 * time.Millisecond) // a crash as MQTT's driver passes the message on would make two of it
 		n.die()
 	}
 	check.True(w.T, deaths.Load() <= 5 && deaths.Load() > 2, "it became a dead letter after %d deaths", deaths.Load())
