@@ -130,7 +130,7 @@ func aCrashLeavesTheBacklogRunningTogether(w *world) {
 			n.die()
 		case 3:
 			close(release)
-			w.gets(&started, upTo(0, count)...)
+			w.await("the whole backlog", func() bool { return len(distinct(started.All())) == count }) // a crash may repeat some
 		default:
 			_ = n.stop(100 * time.Millisecond) // it names the handlers that it cancels
 		}
