@@ -15,6 +15,7 @@ type plan struct {
 	outcomes []outcome
 	renewals []*hold
 	claims   []*claim
+	room     map[string]int // see [news]
 
 	waiters uint64 // see [waiters.soFar]
 
@@ -117,7 +118,7 @@ func (p *plan) needsLock() bool {
 func (k *keeper) plan(now time.Time) *plan {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	p := &plan{isDue: !now.Before(k.nextDue), clean: !now.Before(k.nextClean)}
+	p := &plan{room: map[string]int{}, isDue: !now.Before(k.nextDue), clean: !now.Before(k.nextClean)}
 	p.look = k.look || p.isDue || !now.Before(k.nextPoll)
 	p.writes = k.takeWrites(func(*write) bool { return !k.owesRound })
 	k.owesRound = false
@@ -128,6 +129,9 @@ func (k *keeper) plan(now time.Time) *plan {
 		}
 		if c := s.prepare(p, now); c != nil && !k.draining {
 			p.claims = append(p.claims, c)
+			if !c.isCareful {
+				p.room[s.queue] = c.room
+			}
 		}
 	}
 	if k.look, k.renew, k.inRound = false, false, true; len(k.writes) > 0 {
@@ -143,6 +147,7 @@ func (k *keeper) execute(t *txn, p *plan) {
 	mayOvertake := k.stagedKeys.Load() && slices.ContainsFunc(parcels, (*parcel).keyed)
 	needsClock := slices.ContainsFunc(p.writes, func(w *write) bool { return w.work != nil }) ||
 		slices.ContainsFunc(parcels, (*parcel).isForLater) || !t.isPipelined()
+	t.room = p.room
 	t.findSubscribers(parcels)
 	if p.isDue || mayOvertake || p.look && needsClock {
 		next = t.nextDue()
@@ -175,7 +180,7 @@ func (k *keeper) execute(t *txn, p *plan) {
 		t.insert(parcels)
 	}
 	for _, c := range p.claims {
-		if c.isHungry || t.queues[c.source.queue] {
+		if c.isHungry || t.queues[c.source.queue] > 0 {
 			t.claim(c)
 		}
 	}
@@ -240,7 +245,7 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 // noteReady reports whether a source has room for rows that may be there. It needs the lock.
 func (k *keeper) noteReady(n news) (isHungry bool) {
 	for _, s := range k.sources {
-		s.maybe = s.maybe || n.queues[s.queue]
+		s.maybe = s.maybe || n.queues[s.queue] > 0
 		isHungry = isHungry || s.maybe && s.roomAfter(0) > 0 && !k.draining
 	}
 	return isHungry

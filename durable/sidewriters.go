@@ -24,7 +24,7 @@ func (k *keeper) startSideWriter() {
 // isSimple reports whether a write is a send that needs nothing else of a round.
 func (k *keeper) isSimple(w *write) bool {
 	p := w.parcel
-	return p != nil && !p.isForLater() && !(p.keyed() && k.stagedKeys.Load())
+	return p != nil && !p.isForLater() && (!p.keyed() || !k.stagedKeys.Load())
 }
 
 // writeBeside stores sends until there are none.
@@ -36,12 +36,18 @@ func (k *keeper) writeBeside() {
 	k.mu.Lock()
 	k.isSideWriterStarting = false
 	for err == nil {
-		p := &plan{writes: k.takeWrites(k.isSimple)}
+		p := &plan{writes: k.takeWrites(k.isSimple), room: map[string]int{}}
 		if len(p.writes) == 0 {
 			break
 		}
+		for _, s := range k.sources {
+			if !s.isCareful && !k.draining {
+				p.room[s.queue] += s.roomAfter(0)
+			}
+		}
 		k.mu.Unlock()
 		err = k.transact(&w, func(t *txn) {
+			t.room = p.room
 			t.insert(p.parcels())
 			p.news = t.news
 		})

@@ -44,16 +44,27 @@ type txn struct {
 
 // news is what a transaction may have made for somebody to act on.
 type news struct {
-	queues  map[string]bool // that have new ready rows
+	queues  map[string]int // how many ready rows each may have gained
+	room    map[string]int // how many of those this node is about to claim
 	timers  bool
 	results bool
 }
 
 func (n *news) touch(queue string) {
 	if n.queues == nil {
-		n.queues = map[string]bool{}
+		n.queues = map[string]int{}
 	}
-	n.queues[queue] = true
+	n.queues[queue]++
+}
+
+// concernsOthers reports whether the other nodes should be woken. To wake them for rows that are taken here only makes them look in vain.
+func (n *news) concernsOthers() bool {
+	for queue, count := range n.queues {
+		if count > n.room[queue] {
+			return true
+		}
+	}
+	return n.timers || n.results
 }
 
 func (w *writer) connect(ctx context.Context) (err error) {
@@ -82,7 +93,7 @@ func (w *writer) transact(ctx context.Context, work func(*txn)) error {
 	if t.err == nil {
 		t.commitAndNotify()
 	}
-	if cause := t.err; cause != nil && !(isOwnFault(cause) && t.rollBack()) {
+	if t.err != nil && (!isOwnFault(t.err) || !t.rollBack()) {
 		w.disconnect()
 	}
 	return unavailable(t.err)
@@ -112,7 +123,7 @@ func (t *txn) commitAndNotify() {
 	dialect, commit := &t.store.dialect, len(t.queued)
 	t.run("COMMIT")
 	isCommitted := t.err == nil && !t.isPipelined()
-	if dialect.Notify != "" && (len(t.queues) > 0 || t.timers || t.results) {
+	if dialect.Notify != "" && t.concernsOthers() {
 		t.run(dialect.Notify, t.store.prefix+"wake")
 	}
 	switch succeeded := t.flush(); {
