@@ -78,11 +78,12 @@ func (k *keeper) answer(p *plan, err error) {
 	}
 	var again, told []*write
 	for _, w := range p.writes {
-		if err == nil && p.putOff && w.parcel != nil {
+		switch {
+		case err == nil && p.putOff && w.parcel != nil:
 			again = append(again, w)
-		} else if isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown) {
+		case isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown):
 			w.company, again = len(p.writes)/2, append(again, w)
-		} else {
+		default:
 			told = append(told, w)
 		}
 	}

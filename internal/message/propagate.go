@@ -48,12 +48,12 @@ func (p *Propagator) Capture(ctx context.Context, m *Meta) *Meta {
 		others = throughHeaders(ctx, configured)
 	}
 	if span := ctx.Value(spanKey); span != nil || others != nil {
-		return m.withSpan(span, others)
+		return m.withSpan(others, span)
 	}
 	return m
 }
 
-func (m *Meta) withSpan(value any, others context.Context) *Meta {
+func (m *Meta) withSpan(others context.Context, value any) *Meta {
 	t := Trace{others: others}
 	if span, ok := value.(trace.Span); ok {
 		t.Span = span.SpanContext()
