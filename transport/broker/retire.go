@@ -48,20 +48,22 @@ func (b *Broker) RetireType(ctx context.Context, subscription, wireName string) 
 	if len(queues) == 0 {
 		return b.invalidf("no build of subscription %q has recorded a type %q; Health gives the names of what waits", subscription, wireName)
 	}
-	var unwanted []string // topics from which it now takes nothing
 	for _, q := range queues {
 		if !b.isInbox(q) && !b.isSide(q.Topic) && len(view.Taken(q)) == 0 {
 			sides := b.recordedSides(view, q)
 			if err := b.salvageTopic(ctx, Queue{Topic: q.Topic, Name: q.Name}, sides); err != nil {
 				return err
 			}
-			unwanted = append(unwanted, q.Topic)
+			unwanted := []string{q.Topic}
 			for side := range sides {
 				unwanted = append(unwanted, side.Topic)
 			}
+			if err := b.removeQueues(ctx, subscription, unwanted); err != nil {
+				return err
+			}
 		}
 	}
-	return b.removeQueues(ctx, subscription, unwanted)
+	return nil
 }
 
 // DeleteSubscription stops a subscription from collecting, and deletes what it has: on the

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"testing"
 
@@ -30,6 +31,50 @@ func TestARetiredTypeIsADeadLetterOnlyIfItWasSentToThatSubscription(t *testing.T
 	letters := check.Must(old.DeadLetters().List(t.Context(), actors.Filter{}))
 	check.Equal(t, len(letters), 1)
 	check.Equal(t, letters[0].ID, "command")
+}
+
+func TestRetiringStopsWhenABuildTakesTheQueueAgain(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop, first, admin := s.till(), s.till(), s.open()
+	listen[sale](first.System, "audit")
+	check.OK(t, first.Close())
+	check.OK(t, actors.Publish(t.Context(), shop.System, order{}, actors.OnlyFor("audit")))
+	retired := make(chan error, 1)
+	go func() { retired <- admin.RetireType(t.Context(), "audit", "order") }()
+	check.Await(t, "the emptying", func() bool { return shop.letters() > 0 })
+
+	ids := listen[sale](s.till().System, "audit")
+	var want []string
+	for i := range 20 {
+		want = append(want, fmt.Sprint(10+i))
+		shop.publish(want[i], order{})
+	}
+	err := <-retired
+	check.Is(t, err, actors.ErrInvalid)
+	check.Says(t, err, `"audit"`, "again")
+	check.Await(t, "the orders", func() bool { return ids.Len() >= len(want) })
+	check.Equal(t, slices.Sorted(slices.Values(ids.All())), want)
+}
+
+func TestWhatIsSentWhileASideQueueIsEmptiedIsADeadLetterToo(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop, old := s.rollBackKeys(), s.tillOfKeys(false)
+	command := func() { check.OK(t, actors.Publish(t.Context(), shop.System, refund{}, actors.OnlyFor("audit"))) }
+	command()
+	shop.publishRefunds(999)
+	listen[sale](old.System, "audit")
+	check.Await(t, "the move", func() bool { return old.says("1000 of type") && !old.says(`topic "sales"`) })
+	check.OK(t, old.Close())
+
+	admin, retired := s.open(), make(chan error, 1)
+	check.OK(t, admin.RetireType(t.Context(), "audit", "order"))
+	go func() { retired <- admin.RetireType(t.Context(), "audit", "refund") }()
+	check.Await(t, "the side queue's emptying", func() bool { return shop.letters() > 0 })
+	command()
+	check.OK(t, <-retired)
+	check.Equal(t, shop.letters(), 2)
 }
 
 func TestTheQueueOfAnAliasIsFoundWhenItIsMadeLater(t *testing.T) {

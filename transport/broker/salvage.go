@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -18,28 +19,39 @@ type salvage struct {
 	began   time.Time
 	lastOld atomic.Int64 // how long after that the last message came that was sent before it
 	dropped atomic.Int64
-	failure atomic.Pointer[error] // of a dead letter
+	failure atomic.Pointer[error] // of a dead letter, or because the queue is wanted again
 }
 
 var errNoSuchQueue = errors.New("there is no such queue")
 
-// salvageTopic empties a subscription's queue on a topic, and its side queues.
+// salvageTopic empties a subscription's side queues on a topic, and last the queue itself, since that may still be sent to.
 func (b *Broker) salvageTopic(ctx context.Context, main Queue, sides map[Queue]string) error {
 	main.Ordered = b.profile.Features.Order // the roster does not say which it is
+	for side := range sides {
+		if err := b.salvageQueue(ctx, main, side); err != nil && !errors.Is(err, errNoSuchQueue) {
+			return err
+		}
+	}
 	err := b.salvageQueue(ctx, main, main)
 	if errors.Is(err, errNoSuchQueue) && main.Ordered {
 		main.Ordered = false
 		err = b.salvageQueue(ctx, main, main)
 	}
-	for side := range sides {
-		if err == nil || errors.Is(err, errNoSuchQueue) {
-			err = b.salvageQueue(ctx, main, side)
-		}
+	if err != nil && !errors.Is(err, errNoSuchQueue) {
+		return err
 	}
-	if errors.Is(err, errNoSuchQueue) {
-		return nil
+	return b.checkUnwanted(ctx, main, time.Now())
+}
+
+// checkUnwanted fails if a build had come to take something from the queue by that time.
+func (b *Broker) checkUnwanted(ctx context.Context, main Queue, at time.Time) error {
+	view, err := b.roster.For(ctx, rosterQueueOf(main), at)
+	if err != nil {
+		return b.explain("reading", b.rosterBox(), err)
+	} else if taken := view.Taken(rosterQueueOf(main)); len(taken) > 0 {
+		return b.invalidf("a build takes %s from %s again, so the queue stays; to retire that too, stop the build first", describe(taken[0]), main)
 	}
-	return err
+	return nil
 }
 
 func (b *Broker) salvageQueue(ctx context.Context, main, source Queue) error {
@@ -73,7 +85,7 @@ func (s *salvage) await(ctx context.Context, f *feed) error {
 	for time.Since(s.began)-max(opened, time.Duration(s.lastOld.Load())) < quiet {
 		if err := wait.For(ctx, lookInterval); err != nil {
 			return err
-		} else if err := f.trouble.Load(); err != nil {
+		} else if err := cmp.Or(s.failure.Load(), f.trouble.Load()); err != nil {
 			return *err
 		}
 	}
@@ -82,6 +94,10 @@ func (s *salvage) await(ctx context.Context, f *feed) error {
 
 func (s *salvage) deliver(ctx context.Context, h *hold) (err error) {
 	f := h.session.feed
+	if err = f.broker.checkUnwanted(ctx, f.queue, h.at); err != nil {
+		s.failure.Store(&err)
+		return err
+	}
 	e, _ := f.broker.read(&h.Delivery)
 	switch e.only {
 	case "":
