@@ -100,7 +100,7 @@ func (s *server) leaveDiversions(count int, key string, lasts time.Duration) {
 	entry := fmt.Sprintf(`{"diversion":{"topic":"sales","name":"audit","hashes":%q,"lasts":%d}}`, hashes, lasts)
 	pipe := s.client().Pipeline()
 	for i := range count {
-		pipe.Do(s.t.Context(), "XADD", "mailroom.roster", "*", broker.SerialHeader, fmt.Sprint("0-", key, "-", i), "data", entry)
+		pipe.Do(s.t.Context(), "XADD", "mailroom.roster", "*", broker.SerialHeader, fmt.Sprint("z-", key, "-", i), "data", entry)
 	}
 	check.Must(pipe.Exec(s.t.Context()))
 }
@@ -146,6 +146,53 @@ func TestAStuckKeyHoldsUpNoneThatWasMovedWithIt(t *testing.T) {
 	publishEach[order](shop, 1000, 1002)
 	check.Await(t, "the other key's order", func() bool { return slices.Contains(got.All(), 1001) })
 	check.True(t, !slices.Contains(got.All(), 1000), "an order overtook the stuck refund")
+}
+
+// gift is a type of a still newer build.
+type gift struct{ N int64 }
+
+func (g gift) amount() int64 { return g.N }
+
+func (n till) withGifts() till {
+	check.OK(n.t, actors.Register[gift](n.System, "gift", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[gift])))
+	return n
+}
+
+// divertWithAGift has an old build move a gift with key 99 together with refunds, each with a key of its own.
+func (s *server) divertWithAGift() (shop till) {
+	next := s.tillOfKeys(true).withGifts()
+	listen[sale](next.System, "audit")
+	check.OK(s.t, next.Close())
+	shop, old := s.tillOfKeys(true).withGifts(), s.tillOfKeys(false)
+	check.OK(s.t, actors.Publish(s.t.Context(), shop.System, gift{99}))
+	publishEach[refund](shop, -999, 0)
+	listen[sale](old.System, "audit")
+	check.Await(s.t, "the move", func() bool { return old.says("999 of type") && !old.says(`topic "sales"`) })
+	check.OK(s.t, old.Close())
+	return shop
+}
+
+func TestAKeyDoesNotWaitForATypeThatWasOnlyMovedWithIt(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop := s.divertWithAGift()
+	publishEach[order](shop, 199, 200)
+	shop.publish("order", order{-1})
+	ids := listen[sale](s.tillOfKeys(true).System, "audit")
+	check.Await(t, "the order of a key that has no gift", func() bool { return slices.Contains(ids.All(), "order") })
+	check.Equal(t, ids.Len(), 1000)
+
+	newLedger(t, s.tillOfKeys(true).withGifts()).reaches(1)
+	check.Await(t, "the roster to forget the keys", func() bool { return s.diversions() == 0 })
+}
+
+func TestADiversionWithNoFenceIsEndedThoughAnOlderOneStays(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop := s.divertWithAGift()
+	s.leaveDiversions(1, "7", time.Millisecond)
+	shop.publish("order", order{7})
+	gets(t, listen[sale](s.tillOfKeys(false).System, "audit"), "order")
 }
 
 func TestAKeyIsNotMovedAheadOfItsRunningMessage(t *testing.T) {

@@ -51,7 +51,7 @@ func (s *session) keepMoving() {
 		case <-s.intake.Done():
 			return
 		}
-		err := errors.Join(s.moveAll(ctx), guard.Call(func() error { return errors.Join(s.divert(ctx), s.fenceOldest(ctx), s.buryTooLarge(ctx)) }))
+		err := errors.Join(s.moveAll(ctx), guard.Call(func() error { return errors.Join(s.divert(ctx), s.fenceOverdue(ctx), s.buryTooLarge(ctx)) }))
 		s.turn.Lock()
 		s.moveErr = err
 		s.turn.Unlock()
@@ -225,7 +225,7 @@ func (w *waiter) copyTo(ctx context.Context, q Queue, diversion string) error {
 	e, _ := b.read(&h.Delivery)
 	about := url.Values{"type": {h.ContentType}, "id": {h.ID}, "age": {strconv.FormatInt(int64(h.waited()), 10)}}
 	if q.Ordered {
-		maps.Copy(about, url.Values{"key": {h.Key}, "actor": {w.lane.Actor}, "diversion": {diversion}})
+		maps.Copy(about, url.Values{"key": {h.Key}, "actor": {w.lane.Actor}, "diversion": {diversion}, "lane": {strconv.FormatUint(w.lane.Hash(), 10)}})
 	}
 	if h.Count > 1 {
 		about.Set("repeat", "1")
@@ -254,6 +254,7 @@ func (h *hold) restore() {
 	h.Record = Record{Headers: map[string]string{}, ContentType: about.Get("type"), Body: body}
 	h.ID, h.Key, h.Age, h.cameBefore = about.Get("id"), about.Get("key"), max(h.Age, 0)+time.Duration(age), about.Has("repeat")
 	h.movedFor, h.diversion = about.Get("actor"), about.Get("diversion")
+	h.laneHash, _ = strconv.ParseUint(about.Get("lane"), 10, 64)
 	for name := range about {
 		if header, ok := strings.CutPrefix(name, "h."); ok {
 			h.Headers[header] = about.Get(name)

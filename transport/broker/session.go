@@ -36,7 +36,7 @@ type session struct {
 	docket  docket     // the same
 
 	toMove  chan struct{}                // enough messages wait for some to be moved
-	fenced  string                       // the last diversion that the mover has found overdue
+	fenced  []string                     // the last diversions that the mover has found overdue
 	stuckAt atomic.Pointer[roster.Claim] // set if a handler has paused it for a node that takes this
 
 	turn        sync.Mutex // to put messages in mailboxes, and to use these:
@@ -73,9 +73,11 @@ type hold struct {
 
 	tenure *tenure // of a message for Entities; set before a mailbox has it
 
-	diversion  string // that brought it to the side queue
-	movedFor   string // the one subscription for which it was moved out of an inbox
-	cameBefore bool   // to its main queue's consumers, before it was moved
+	diversion  string   // that brought it to the side queue
+	laneHash   uint64   // by which the diversion lists it
+	scouted    scouting // of a fence
+	movedFor   string   // the one subscription for which it was moved out of an inbox
+	cameBefore bool     // to its main queue's consumers, before it was moved
 
 	place    place
 	givenKey string // with which a mailbox has been given it

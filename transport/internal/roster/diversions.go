@@ -1,6 +1,7 @@
 package roster
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -20,6 +21,8 @@ const (
 	maxDiverted = 1_000_000
 	// leastDiverted is what a smaller diversion counts as, which limits their number.
 	leastDiverted = 1000
+	// MaxDiversions is how many one queue can have.
+	MaxDiversions = maxDiverted / leastDiverted
 
 	hashSize = 8
 )
@@ -36,6 +39,8 @@ type diversion struct {
 	Hashes []byte `json:"hashes"` // big-endian, in order
 	// Lasts is how long its writer may go on acknowledging messages on the strength of it.
 	Lasts time.Duration `json:"lasts"`
+	// Narrows, if set, makes it only a shorter list for the diversion with that serial. A reading that misses it is still safe.
+	Narrows string `json:"narrows,omitempty"`
 }
 
 func (d *diversion) has(hash uint64) bool {
@@ -117,7 +122,7 @@ func (r *Roster) IsDiverted(ctx context.Context, q, side Queue, l Lane, received
 
 func (v *View) diverts(q Queue, l Lane) bool {
 	hash := l.Hash()
-	return slices.ContainsFunc(v.diversions[q], func(e *entry) bool { return e.Diversion.has(hash) })
+	return slices.ContainsFunc(v.diversions[q], func(e *entry) bool { return v.listOf(e).has(hash) })
 }
 
 // diverted returns how much of maxDiverted q has used.
@@ -128,12 +133,51 @@ func (v *View) diverted(q Queue) (sum int) {
 	return sum
 }
 
-// OldestDiversion returns the serial of q's oldest, once its writer can no longer use it, or else "".
-func (v *View) OldestDiversion(q Queue) string {
-	if all := v.diversions[q]; len(all) > 0 && time.Since(all[0].seen) > all[0].Diversion.Lasts {
-		return all[0].serial
+// OverdueDiversions returns the serials of those of q that their writers can no longer use, the oldest first.
+func (v *View) OverdueDiversions(q Queue) (serials []string) {
+	for _, e := range v.diversions[q] {
+		if time.Since(e.seen) > e.Diversion.Lasts {
+			serials = append(serials, e.serial)
+		}
 	}
-	return ""
+	return serials
+}
+
+// listOf returns the shortest list that a diversion has.
+func (v *View) listOf(e *entry) *diversion { return cmp.Or(v.narrowed[e.serial], e).Diversion }
+
+// narrowing returns a diversion's list with only these lanes, or nil unless that is shorter.
+func (v *View) narrowing(serial string, lanes map[uint64]bool) *diversion {
+	e := v.entries[serial]
+	if e == nil || e.Diversion == nil {
+		return nil
+	}
+	list, next := v.listOf(e).Hashes, &diversion{Queue: e.Diversion.Queue, Narrows: serial}
+	for hash := range slices.Chunk(list[:len(list)-len(list)%hashSize], hashSize) {
+		if lanes[binary.BigEndian.Uint64(hash)] {
+			next.Hashes = append(next.Hashes, hash...)
+		}
+	}
+	if len(next.Hashes) == len(list) {
+		return nil
+	}
+	return next
+}
+
+// CanNarrow reports whether a diversion lists a lane whose hash is not among these.
+func (v *View) CanNarrow(serial string, lanes map[uint64]bool) bool {
+	return v.narrowing(serial, lanes) != nil
+}
+
+// Narrow says that a diversion's messages are settled, but for those of the lanes with these hashes.
+func (r *Roster) Narrow(ctx context.Context, serial string, lanes map[uint64]bool) error {
+	defer r.Changed()
+	return r.inTurn(ctx, func(ctx context.Context) (err error) {
+		if next := r.Latest().narrowing(serial, lanes); next != nil {
+			_, err = r.put(ctx, entry{Diversion: next})
+		}
+		return err
+	})
 }
 
 // Untaken returns what some build takes from q, and no running node does.

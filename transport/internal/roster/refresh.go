@@ -97,6 +97,10 @@ func (v *View) obsolete(ownDeadline time.Duration) (serials []string) {
 			returns = append(returns, e)
 		case e.Repeats != nil:
 			repeated = append(repeated, e)
+		case e.Diversion != nil && e.Diversion.Narrows != "":
+			if of := e.Diversion.Narrows; v.entries[of] == nil || v.narrowed[of] != e {
+				serials = append(serials, serial)
+			}
 		}
 	}
 	dropReplaced := func(entries []*entry, replaces func(next, old *entry) bool) {

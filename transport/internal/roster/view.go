@@ -20,6 +20,7 @@ type View struct {
 	answered time.Time
 
 	diversions map[Queue][]*entry // in order of serial
+	narrowed   map[string]*entry  // the shortest list of each, by its serial
 }
 
 type fact struct {
@@ -36,11 +37,13 @@ type silence struct {
 // newView merges entries. The last view gives the times at which things were first seen.
 func newView(self string, began time.Time, entries map[string]*entry, last *View) *View {
 	v := &View{began: began, entries: entries, facts: map[Queue]map[Claim]fact{}, others: map[string]*member{}, silent: map[string]silence{}}
-	v.diversions = map[Queue][]*entry{}
+	v.diversions, v.narrowed = map[Queue][]*entry{}, map[string]*entry{}
 	for _, serial := range slices.Sorted(maps.Keys(entries)) {
 		e := entries[serial]
-		if d := e.Diversion; d != nil {
+		if d := e.Diversion; d != nil && d.Narrows == "" {
 			v.diversions[d.Queue] = append(v.diversions[d.Queue], e)
+		} else if d != nil && (v.narrowed[d.Narrows] == nil || len(d.Hashes) < len(v.narrowed[d.Narrows].Diversion.Hashes)) {
+			v.narrowed[d.Narrows] = e
 		}
 		if e.Record != nil {
 			v.merge(e, last)
