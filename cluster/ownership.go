@@ -10,6 +10,7 @@ import (
 
 	"github.com/mailroom/mailroom/cluster/internal/roster"
 	"github.com/mailroom/mailroom/cluster/internal/shards"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/internal/wire"
 )
 
@@ -72,12 +73,7 @@ func (n *Node) handOver() {
 }
 
 // wakeHandOver does not block, and needs no lock.
-func (n *Node) wakeHandOver() {
-	select {
-	case n.handOverWake <- struct{}{}:
-	default:
-	}
-}
+func (n *Node) wakeHandOver() { wait.Poke(n.handOverWake) }
 
 // acknowledged returns the version of this node's table that every member has.
 func (n *Node) acknowledged() uint64 {

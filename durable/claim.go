@@ -94,6 +94,9 @@ func (t *txn) lease(c *claim, limit int, which string, args ...any) {
 type storeClock struct {
 	there micros
 	here  time.Time
+
+	latest     micros // that it has turned, and what that became
+	latestHere time.Time
 }
 
 func (c *storeClock) localTime(t, now micros) time.Time {
@@ -102,7 +105,14 @@ func (c *storeClock) localTime(t, now micros) time.Time {
 	if c.here.IsZero() || time.Since(convert(now)).Abs() > tolerance {
 		c.there, c.here = now, time.Now()
 	}
-	return convert(t)
+	local := convert(t)
+	if t >= c.latest {
+		if local.Before(c.latestHere) { // by a new reading
+			local = c.latestHere
+		}
+		c.latest, c.latestHere = t, local
+	}
+	return local
 }
 
 // conclude gives the source what was claimed, once that is committed. It needs the keeper's lock.

@@ -78,7 +78,7 @@ func (h *hold) decode() *wire.Stored {
 func (h *hold) message() *transport.Message {
 	e := h.decode().GetEnvelope()
 	m := e.Message()
-	m.Body, m.Durable, m.Attempts, m.Crashes, m.Waited = h.body, true, h.attempts, h.crashes, time.Since(h.accepted)
+	m.Body, m.Durable, m.Attempts, m.Crashes, m.Accepted = h.body, true, h.attempts, h.crashes, h.accepted
 	m.Repeat, m.Redelivered = e.GetRedelivered(), h.crashes > 0
 	m.Retry = transport.Retry{Attempts: int(h.stored.GetAttempts()), Wait: time.Duration(h.stored.GetWaitNanos())}
 	if left := e.GetNanosLeft(); left > 0 {

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -55,13 +56,13 @@ func (h *home) setQueues(queues []string) {
 		h.store.tasks.Go(h.run)
 	}
 	h.queues = slices.Compact(slices.Sorted(slices.Values(slices.Concat(h.queues, queues))))
-	poke(h.wake)
+	wait.Poke(h.wake)
 }
 
 // close is called once the Entities has stopped. It needs the keeper's lock.
 func (h *home) close() {
 	h.isClosed = true
-	poke(h.wake)
+	wait.Poke(h.wake)
 }
 
 func (h *home) run() {
@@ -153,7 +154,7 @@ func (h *home) step(queues []string, stay *transport.Lease) {
 	case err != nil || stay == nil && (seen.hasRival || seen.isWanted):
 	case stay == nil:
 		h.term, h.renewedAt, h.held = transport.NewTerm(asked.Add(term)), asked, len(queues)
-		h.setStay(transport.NewLease(uint64(epoch), h.term, func() { poke(h.wake) })) //nolint:gosec // it is a time after 1970
+		h.setStay(transport.NewLease(uint64(epoch), h.term, func() { wait.Poke(h.wake) })) //nolint:gosec // it is a time after 1970
 	case seen.hasRival || !h.term.Renew(asked.Add(term)):
 		h.leave(false)
 	default:

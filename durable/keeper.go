@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 const (
@@ -80,14 +81,7 @@ func (k *keeper) init(s *Store) {
 	k.homes, k.blocked = map[*home]struct{}{}, make(chan struct{}, 1)
 }
 
-func (k *keeper) poke() { poke(k.wake) }
-
-func poke(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}
+func (k *keeper) poke() { wait.Poke(k.wake) }
 
 // hear is called when another process has committed something.
 func (k *keeper) hear() {
@@ -95,7 +89,7 @@ func (k *keeper) hear() {
 	k.look = true
 	k.mu.Unlock()
 	k.poke()
-	poke(k.store.waiters.wake)
+	wait.Poke(k.store.waiters.wake)
 }
 
 func broadcast(ch *chan struct{}) {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // plan is what one round does.
@@ -239,7 +240,7 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 		}
 	}
 	if p.news.results {
-		poke(k.store.waiters.wake)
+		wait.Poke(k.store.waiters.wake)
 	}
 }
 

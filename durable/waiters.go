@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/internal/wire"
 )
 
@@ -38,7 +39,7 @@ func (w *waiters) await(ctx context.Context, ticket []byte) (*wire.Ending, error
 	}
 	w.byTicket[string(ticket)][one] = struct{}{}
 	w.mu.Unlock()
-	poke(w.wake)
+	wait.Poke(w.wake)
 	var err error
 	select {
 	case ending := <-one.told:

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
-	"time"
 
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/guard"
@@ -259,17 +258,19 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 	if c.Delay > 0 {
 		m.stamp(&s)
 		s.lane.countDelayed(1)
-		m.hold(&s, delayed, m.env.Clock.Now().Add(max(c.Delay-s.ticket.waitedElsewhere(), 0)))
+		m.hold(&s, delayed, m.delayEnd(s.ticket))
 	} else {
 		m.lineUp(&s)
 	}
 }
 
-func (t *Ticket) waitedElsewhere() time.Duration {
-	if t == nil || t.Carried == nil {
-		return 0
+// delayEnd counts the time that a message has waited elsewhere. t may be nil.
+func (m *Mailbox[T]) delayEnd(t *Ticket) clock.Time {
+	now := m.env.Clock.Now()
+	if t == nil || t.Carried == nil || t.Carried.Accepted.IsZero() {
+		return now.Add(m.config.Delay)
 	}
-	return t.Carried.Waited
+	return max(now, min(now, m.env.Clock.From(t.Carried.Accepted)).Add(m.config.Delay))
 }
 
 // takeRoom counts a message against the capacity.

@@ -59,10 +59,10 @@ type Watcher interface {
 
 // Carried is the part of a Ticket for a message that a cluster, store or broker has brought.
 type Carried struct {
-	Deadline    time.Time     // of a request; zero for none
-	Waited      time.Duration // elsewhere, which counts towards a Delay
-	IsAwaited   bool          // its sender gets its error, which is then no dead letter
-	IsDurable   bool          // a store or broker has it
+	Deadline    time.Time // of a request; zero for none
+	Accepted    time.Time // elsewhere, from when a Delay counts; zero for now
+	IsAwaited   bool      // its sender gets its error, which is then no dead letter
+	IsDurable   bool      // a store or broker has it
 	IsRevocable bool
 	IsUnordered bool // its wait for a retry holds up no serial mailbox
 	RunsAlone   bool

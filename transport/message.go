@@ -79,10 +79,10 @@ type Message struct {
 	Source      string // the program that gave it its ID, if that is not Mailroom; an ID is unique only within its source
 	Unreadable  error  // if set, it becomes a dead letter with this cause
 	Redelivered bool
-	KeyIsFinal  bool          // it was routed by the key that a [MovedError] gave
-	Durable     bool          // a store or broker has it
-	Attempts    int           // that have failed, where the transport keeps count
-	Waited      time.Duration // since it was accepted, which counts towards a mailbox's Delay
+	KeyIsFinal  bool      // it was routed by the key that a [MovedError] gave
+	Durable     bool      // a store or broker has it
+	Attempts    int       // that have failed, where the transport keeps count
+	Accepted    time.Time // by its carrier, on this process's clock; a mailbox's Delay counts from then
 	Retry       Retry
 	Crashes     int // of consumers that had it
 	Topic       string

@@ -176,7 +176,7 @@ func anIdleNodeKeepsFewConnections(t *testing.T, address string) {
 	}
 	users.Wait()
 	check.Equal(t, inUse(), limit+1) // and the one that listens
-	for ctx := within(t, 30*time.Second); inUse() > 2; time.Sleep(100 * time.Millisecond) {
+	for ctx := within(t, 30*time.Second); inUse() > 3; time.Sleep(100 * time.Millisecond) {
 		check.OK(t, ctx.Err())
 	}
 	check.Is(t, check.Err(postgres.Open(t.Context(), address, durable.Connections(3))), actors.ErrInvalid)

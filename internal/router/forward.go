@@ -162,7 +162,7 @@ func (s *sending) lend(ctx context.Context, legs []leg, m *transport.Message) er
 func (s *sending) lendHere(l *leg, m *transport.Message, takesRetries bool) *loan {
 	o := &loan{ended: make(chan error, 1), takesRetries: takesRetries}
 	o.ticket.Sink, o.ticket.History = o, &supervisor.History{Attempts: m.Attempts}
-	o.ticket.Carried = &mailbox.Carried{IsRevocable: true, IsUnordered: m.Key == "", Waited: m.Waited, RunsAlone: m.Crashes > 0}
+	o.ticket.Carried = &mailbox.Carried{IsRevocable: true, IsUnordered: m.Key == "", Accepted: m.Accepted, RunsAlone: m.Crashes > 0}
 	if l.stay != nil {
 		o.ticket.Watcher = endWatcher(l.stay.End)
 	}

@@ -38,7 +38,7 @@ func (a *Actor) newFollowed(m *transport.Message, receipt transport.Receipt, isL
 	f.Ticket.Sink, f.Carried = f, &f.carried
 	f.want, f.IsRequest = m.Want, m.Want == transport.Reply
 	f.carried = mailbox.Carried{
-		Waited: m.Waited, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
+		Accepted: m.Accepted, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
 		IsAwaited:   m.Want != transport.Nothing && m.Want != transport.Settlement,
 		IsUnordered: m.Durable && m.Key == "", // a store or broker orders only by key
 	}

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // gatherAcks is how long an acknowledgement may wait for others, to share their write.

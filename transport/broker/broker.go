@@ -26,9 +26,9 @@ import (
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/internal/roster"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // Option is a setting of any broker.

@@ -10,9 +10,9 @@ import (
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/internal/roster"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // During a deploy, builds that take different types share a queue. This file keeps the

@@ -12,7 +12,7 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // candidacy is one consumer of a seat.

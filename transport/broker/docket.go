@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // A broker that is Uncounted may bring suspects back in another order, and with some that were acknowledged

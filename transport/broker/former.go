@@ -8,9 +8,9 @@ import (
 	"slices"
 
 	"github.com/mailroom/mailroom/internal/guard"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/internal/roster"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // A type's topic and its handler's queue are named after its wire name, so a renamed type

@@ -16,9 +16,9 @@ import (
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/internal/roster"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // Messages that wait for another build would fill a session's room, and stop the types that

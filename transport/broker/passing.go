@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // ErrPassing marks an error of a [Session] that has cost it none of its messages, such

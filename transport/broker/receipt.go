@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // give puts a message in the endpoint's mailbox, unless it is a request whose time has run out.
@@ -17,7 +17,7 @@ func (l *listener) give(ctx context.Context, h *hold, e *envelope) error {
 	m, r := &h.session.giving, &receipt{hold: h, typ: e.Type}
 	*m = e.Message
 	defer func() { *m = transport.Message{} }()
-	m.Durable, m.Redelivered, m.Crashes, m.Waited = true, h.Count > 1 || h.cameBefore, crashes, h.waited()
+	m.Durable, m.Redelivered, m.Crashes, m.Accepted = true, h.Count > 1 || h.cameBefore, crashes, time.Now().Add(-h.waited())
 	if e.replyTo != "" && (l.endpoint.Kind == transport.Handler || e.only != "") {
 		r.asker = e.asker()
 	}
@@ -31,7 +31,7 @@ func (l *listener) give(ctx context.Context, h *hold, e *envelope) error {
 	case h.hasExpired(e):
 		return nil
 	case e.left > 0:
-		m.Deadline = time.Now().Add(e.left - m.Waited)
+		m.Deadline = m.Accepted.Add(e.left)
 	}
 	if r.asker == nil && h.acked == nil {
 		return h.give(ctx, l, m, instant{r})

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // A broker that is Uncounted says only that a message may have come before, and after a crash it may say

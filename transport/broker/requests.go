@@ -13,9 +13,9 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 const (

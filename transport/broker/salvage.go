@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // salvage is the emptying of a queue that RetireType is about to delete. It treats the messages

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // The commands of one Entities may have several queues, and other builds may know other ones. So

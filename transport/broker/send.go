@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // Route implements transport.Transport.

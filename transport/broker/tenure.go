@@ -5,8 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 var errNotOwner = errors.New("this node no longer owns the keys of its Entities")

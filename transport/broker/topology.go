@@ -8,8 +8,8 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // The names of queues. A subscription's has its own name.

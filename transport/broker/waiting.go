@@ -10,9 +10,9 @@ import (
 	"strings"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/internal/roster"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // waitingList is a session's messages that this node cannot handle yet, and those behind

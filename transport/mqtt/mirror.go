@@ -10,7 +10,7 @@ import (
 
 	"github.com/eclipse/paho.golang/paho"
 
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // mirror is a node's copy of a small letter box that it reads often. Its connection stays

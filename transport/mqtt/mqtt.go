@@ -15,9 +15,9 @@ import (
 	"sync/atomic"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/broker"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // Config says how to reach the server. Only URL is needed.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/eclipse/paho.golang/paho"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/broker"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // left is the entry of a member that has gone. A live one's is its deadline, which it

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // The server gives an ordered queue's messages to one consumer, which has the pin. But

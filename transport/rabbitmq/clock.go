@@ -8,9 +8,9 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/broker"
 	"github.com/mailroom/mailroom/transport/internal/clock"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // readingLimit ends a reading of the server's clock, which a memory or disk alarm holds up.

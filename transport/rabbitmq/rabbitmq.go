@@ -12,10 +12,10 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/broker"
 	"github.com/mailroom/mailroom/transport/internal/clock"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // Config says how to reach the server.

@@ -9,9 +9,9 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/broker"
 	"github.com/mailroom/mailroom/transport/internal/clock"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 const minHeartbeat = 5 * time.Second // a shorter one takes a busy peer for dead

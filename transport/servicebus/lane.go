@@ -5,8 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/internal/locks"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 const (

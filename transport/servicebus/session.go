@@ -9,10 +9,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/broker"
 	"github.com/mailroom/mailroom/transport/internal/clock"
 	"github.com/mailroom/mailroom/transport/internal/locks"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // source is a consumer of an entity, with sessions or without.

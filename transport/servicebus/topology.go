@@ -13,8 +13,8 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/messaging/azservicebus/admin"
 
 	"github.com/mailroom/mailroom/internal/names"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/broker"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // entity is what can be received from: a topic's subscription, or a queue.

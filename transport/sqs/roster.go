@@ -5,8 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/broker"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // rosterLease suits a roster that one node holds at a time, for one round trip.

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // answerEvery is how many frames may come before one goes back, to count them.
@@ -35,12 +37,7 @@ func (ch *channel) init(spare *Buffers, fill func() *frame, handle func(*frame) 
 	ch.spare, ch.fill, ch.handle, ch.wake = spare, fill, handle, make(chan struct{}, 1)
 }
 
-func (ch *channel) poke() {
-	select {
-	case ch.wake <- struct{}{}:
-	default:
-	}
-}
+func (ch *channel) poke() { wait.Poke(ch.wake) }
 
 // Progress returns a number that rises while the other end shows signs of life.
 func (ch *channel) Progress() uint64 { return ch.progress.Load() }

@@ -51,7 +51,7 @@ type Inbound struct {
 
 	mu       sync.Mutex // may be taken with any other lock held
 	isClosed bool
-	awaited  map[uint64]*wait
+	awaited  map[uint64]*asker
 	answer   *wire.Control // goes ahead of the results
 	backlog  backlog
 	handled  span   // that is not yet in the backlog
@@ -79,15 +79,15 @@ type box struct {
 
 type span struct{ first, count uint64 }
 
-// wait is a sender that waits for a message's outcome.
-type wait struct {
+// asker is a sender that waits for a message's outcome.
+type asker struct {
 	held        transport.Held
 	isAbandoned bool
 }
 
 // NewInbound returns one that has had no frame.
 func NewInbound(receiver Receiver, spare *Buffers) *Inbound {
-	in := &Inbound{receiver: receiver, boxes: map[uint64]*box{}, awaited: map[uint64]*wait{}, backlog: backlog{spare: spare}}
+	in := &Inbound{receiver: receiver, boxes: map[uint64]*box{}, awaited: map[uint64]*asker{}, backlog: backlog{spare: spare}}
 	in.init(spare, in.nextFrame, in.handleFrame)
 	in.counted = receiver.Counted
 	return in
@@ -251,10 +251,10 @@ func (in *Inbound) receiveMessage(r *reader, run *arrivals) error {
 }
 
 func (in *Inbound) deliver(m *transport.Message, d *delivery) {
-	var w *wait
+	var w *asker
 	if d.isAwaited {
 		in.mu.Lock()
-		w = &wait{isAbandoned: in.isClosed}
+		w = &asker{isAbandoned: in.isClosed}
 		in.awaited[d.tag] = w
 		in.mu.Unlock()
 	}

@@ -7,8 +7,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/broker"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // checkpoint is a copy, in the roster, of a lasting queue's commits. A broker may let a group's

@@ -19,9 +19,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kversion"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 	"github.com/mailroom/mailroom/transport/broker"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 // Service is what differs between those that speak the protocol.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // Record returns once the roster has this node's roles in these queues, and no

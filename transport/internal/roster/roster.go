@@ -11,7 +11,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 // maxEntries limits the roster. Past it, nothing more is written.

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport/internal/roster"
-	"github.com/mailroom/mailroom/transport/internal/wait"
 )
 
 const (

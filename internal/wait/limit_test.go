@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/internal/check"
-	"github.com/mailroom/mailroom/transport/internal/wait"
+	"github.com/mailroom/mailroom/internal/wait"
 )
 
 func TestALimitActsAsATimeoutWheneverItIsFirstLookedAt(t *testing.T) {
