@@ -127,6 +127,11 @@ func (s *server) divertRefunds() (shop till) {
 	listen[sale](old.System, "audit")
 	shop.publishRefunds(1000)
 	check.Await(s.t, "the move", func() bool { return old.says("1000 of type") && !old.says(`topic "sales"`) })
+	client := s.client()
+	check.Await(s.t, "its copies", func() bool {
+		topics := check.Must(client.Keys(s.t.Context(), "mailroom.waiting.*").Result())
+		return len(topics) > 0 && client.XLen(s.t.Context(), topics[0]).Val() >= 1000
+	})
 	check.OK(s.t, old.Close())
 	return shop
 }
