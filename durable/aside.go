@@ -1,83 +1,101 @@
 package durable
 
 import (
-	"database/sql"
 	"hash/fnv"
 	"math"
 	"slices"
 )
 
-// A subscription's row whose type this build does not take is set aside. It stays ready, at
-// the head of its line, but its priority becomes a negative mark that stands for its type.
-// A node claims only the marks of its own types, and the index of ready rows keeps them apart.
+// A row whose type this build does not take is set aside. It becomes ready and blocks its line, but its priority becomes a negative
+// mark that stands for its type. A node claims only the marks of its own types, and the index of ready rows keeps them apart.
 
-func markOf(wireName string) int {
+func markOf(wireName string) int64 {
 	sum := fnv.New32a()
 	_, _ = sum.Write([]byte(wireName))
-	return -1 - int(sum.Sum32()>>2)
+	return -1 - int64(sum.Sum32()>>2)
 }
 
 const belowEveryMark = math.MinInt32
 
-// intake is what a subscription takes in this build. It never changes.
+// intake is what a subscription or a lane takes in this build. It never changes. One that is nil takes all that its queue has.
 type intake struct {
-	name    string
-	general bool     // it takes an interface, so it may yet gain any type
-	types   []string // and their aliases
+	subscription string
+	general      bool     // it takes an interface, so it may yet gain any type
+	types        []string // and their aliases
 }
 
-func (in *intake) lacks(typ string) bool { return typ != "" && !slices.Contains(in.types, typ) }
-
-func (in *intake) hasMark(mark int) bool {
-	return slices.ContainsFunc(in.types, func(typ string) bool { return markOf(typ) == mark })
+func (in *intake) lacks(typ string) bool {
+	return in != nil && typ != "" && !slices.Contains(in.types, typ)
 }
 
-// ownMarks returns those of the marks in a queue that this build takes.
-func (t *txn) ownMarks(queue string, in *intake) (marks []int) {
-	for mark := (sql.NullInt64{Int64: belowEveryMark, Valid: true}); mark.Valid && t.err == nil; {
-		t.query(`SELECT min(priority) FROM @messages WHERE queue = ? AND state = 4 AND priority > ? AND priority < 0`,
-			[]any{queue, mark.Int64}, func(scan scanner) { scan(&mark) })
-		if mark.Valid && in.hasMark(int(mark.Int64)) {
-			marks = append(marks, int(mark.Int64))
+func (in *intake) marks() (marks []int64) {
+	if in != nil {
+		for _, typ := range in.types {
+			marks = append(marks, markOf(typ))
 		}
 	}
 	return marks
 }
 
-// setAside returns the claimed rows that this build can take. If there are others, it sets those
-// aside, with any that are next in the queue, so that a backlog of them costs few transactions.
-func (t *txn) setAside(queue string, in *intake, holds []*hold) []*hold {
-	waits, aside := map[string]bool{}, map[int][]int64{}
+// setAside does so with the claimed rows that are for another build. If there are any, it
+// also does it with those that are next, so that a backlog of them costs few transactions.
+func (t *txn) setAside(c *claim) {
+	waits, aside := map[string]bool{}, map[int64][]int64{}
 	isForAnother := func(seq int64, typ string) bool {
-		if !in.lacks(typ) {
+		if !c.intake.lacks(typ) {
 			return false
 		}
 		if _, known := waits[typ]; !known {
-			waits[typ] = in.general || t.has(`SELECT 1 FROM @subscriptions WHERE type = ? AND name = ?`, typ, in.name)
+			waits[typ] = c.intake.general || t.has(`SELECT 1 FROM @subscriptions WHERE type = ? AND name = ?`, typ, c.intake.subscription)
 		}
 		if waits[typ] {
 			aside[markOf(typ)] = append(aside[markOf(typ)], seq)
 		}
 		return waits[typ]
 	}
-	holds = slices.DeleteFunc(holds, func(h *hold) bool { return isForAnother(h.seq, h.decode().GetEnvelope().GetType()) })
-	if len(aside) == 0 {
-		return holds
+	for _, h := range c.holds {
+		h.isSetAside = isForAnother(h.seq, h.decode().GetEnvelope().GetType())
 	}
-	next := map[int64]string{}
-	t.query(`SELECT seq, envelope FROM @messages WHERE queue = ? AND state = 4 AND priority > 0 ORDER BY priority, seq LIMIT ? {skip locked}`,
-		[]any{queue, step}, func(scan scanner) {
-			var seq int64
-			var envelope []byte
-			scan(&seq, &envelope)
-			next[seq] = decodeStored(envelope).GetEnvelope().GetType()
-		})
-	for seq, typ := range next {
-		isForAnother(seq, typ)
+	if c.hasSetAside = len(aside) > 0; !c.hasSetAside {
+		return
+	}
+	for _, r := range t.nextRows(c) {
+		if isForAnother(r.seq, r.typ) && r.state == inLine {
+			c.setAsideKeys = append(c.setAsideKeys, r.key)
+		}
 	}
 	for mark, seqs := range aside {
-		forList(t, seqs, `UPDATE @messages SET state = 4, lease = 0, priority = ? WHERE seq {in list}`, []any{mark}, nil)
+		these := sqlf(`seq ?`, t.store.amongNumbers(seqs))
+		t.block(these)
+		t.send(sqlf(`UPDATE @messages SET state = 4, lease = 0, holder = 0, written = {txid}, priority = ? WHERE ?`, mark, these), nil)
 	}
-	t.touch(queue)
-	return holds
+	t.touch(c.queues[0])
+}
+
+type nextRow struct {
+	seq, key int64
+	state    int
+	typ      string
+}
+
+// nextRows locks and returns some that a claim with more room would have taken.
+func (t *txn) nextRows(c *claim) (rows []nextRow) {
+	k := c.source.keeper
+	k.mu.Lock()
+	soon := c.source.lines.soon(step)
+	k.mu.Unlock()
+	parts := []query{sqlf(`SELECT `+sized+` FROM @messages AS m WHERE ? {skip locked}`, t.isFirstInLine(soon, c.queues))}
+	if c.hasLooked {
+		parts = append(parts, t.selectReady(c.fronts, c.queues[0], nil, sqlf(`1 = 1`), step)...)
+	}
+	next := t.store.among(sqlf(`SELECT seq FROM (?) AS parts`, unionOf(parts)))
+	t.send(sqlf(`SELECT seq, coalesce(key_hash, 0), state, envelope FROM @messages WHERE seq ?`, next), func(scan scanner) {
+		var r nextRow
+		var envelope []byte
+		scan(&r.seq, &r.key, &r.state, &envelope)
+		r.typ = decodeStored(envelope).GetEnvelope().GetType()
+		rows = append(rows, r)
+	})
+	t.flush()
+	return rows
 }

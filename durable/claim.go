@@ -1,136 +1,254 @@
 package durable
 
 import (
-	"cmp"
-	"math/rand/v2"
+	"database/sql"
 	"slices"
-	"time"
-
-	"github.com/mailroom/mailroom/transport"
 )
 
-// claim is one source's look at its queue, in one round.
+// claim is one source's part in one round: it leases ready rows and the next of its lines, and reads what has come.
+// It has a copy of what it needs of the source, since a transaction runs without the keeper's lock.
 type claim struct {
-	source       *source
-	intake       *intake
-	stay         *transport.Lease // of its home
-	room         int
-	isIdle       bool // its source holds nothing
-	isHungry     bool // its queue may have had ready rows before the round
-	isCareful    bool // it looks at what is there before it takes any
-	hasLooked    bool
-	hasSuspects  bool
-	hasMarks     bool
-	isUnfinished bool // there may be more
+	source    *source
+	intake    *intake
+	queues    []string
+	shards    shardSet
+	fronts    fronts
+	cause     cause
+	room      int
+	isIdle    bool // its source holds nothing
+	isCareful bool // it looks at what is there before it takes any
+	hasNext   bool // its lines have rows that can run
+	turns     []turn
+	scan      *scan
+
+	// What came of it:
 	holds        []*hold
 	bytes        int
+	hasLeased    bool
+	hasLooked    bool // for ready rows
+	leftReady    bool // it looked, but did not try to lease them
+	hasScanned   bool
+	hasSuspects  bool
+	movedFronts  fronts
+	found        cause   // for the next round
+	setAsideKeys []int64 // whose lines it has blocked
+	hasSetAside  bool
 }
 
-const (
-	anySuspect = `EXISTS (SELECT 1 FROM @messages WHERE queue = ? AND state = 5)`
-	anyMarked  = `EXISTS (SELECT 1 FROM @messages WHERE queue = ? AND state = 4 AND priority < 0)`
-	nextReady  = `state = 4 AND priority > 0`
-)
-
-// claim leases ready rows. A suspect goes first and alone, so that if it kills the process again, no other
-// message is blamed. Those that were set aside go next. Either is rare, so unless the last look found
-// one, it waits for no answer, and takes nothing if there is.
-func (t *txn) claim(c *claim) {
-	queue := c.source.queue
-	c.hasLooked = true
-	t.ask(`SELECT `+anySuspect+`, `+anyMarked, []any{queue, queue}, func(scan scanner) { scan(&c.hasSuspects, &c.hasMarks) })
-	if !c.isCareful {
-		t.lease(c, c.room, nextReady+` AND NOT `+anySuspect+` AND NOT `+anyMarked, queue, queue)
-		return
+// newClaim needs the keeper's lock.
+func newClaim(s *source, room int, isIdle bool) *claim {
+	c := &claim{source: s, intake: s.intake, queues: s.queues, shards: s.serving, fronts: s.fronts, cause: s.mayHave, room: room, isIdle: isIdle}
+	c.hasNext = len(s.lines.next) > 0 && !s.hasSuspects
+	hasOneWriter := s.keeper.store.dialect.OneWriter
+	c.isCareful = s.isCareful || s.hasSuspects || hasOneWriter
+	if !hasOneWriter && c.shards != 0 && !s.lines.since.isTaken() { // it scans first, so that keyless rows do not pass older keyed ones
+		c.room = 0
 	}
-	t.flush()
+	if s.mayHave = 0; !hasOneWriter { // what a side writer adds from now on is for the next round
+		c.turns = s.lines.take(c.room)
+	}
+	if c.shards != 0 {
+		c.scan = newScan(s.lines)
+	}
+	return c
+}
+
+// isNeeded reports whether it is worth a round of its own.
+func (c *claim) isNeeded() bool {
+	return c.room > 0 && (c.cause&readyRows != 0 || c.hasNext) || c.needsScan()
+}
+
+func (c *claim) needsScan() bool {
+	return c.scan != nil && (c.scan.toFill != nil || c.scan.page > 0 && c.cause&(keyedRows|endedBlocks) != 0)
+}
+
+// claim scans after it leases, so that it waits for no answer. With one writer an answer costs nothing, so it can lease what it has just found.
+func (t *txn) claim(c *claim) {
+	var own cause
+	for _, queue := range c.queues {
+		own |= t.causeIn(queue, c.shards)
+	}
+	if c.cause |= own; t.store.dialect.OneWriter {
+		t.scanFor(c)
+		k := c.source.keeper
+		k.mu.Lock()
+		c.applyScan(t.snapshot)
+		c.turns = c.source.lines.take(c.room)
+		k.mu.Unlock()
+	}
+	if c.hasLooked = c.room > 0 && c.cause&readyRows != 0; c.hasLooked || len(c.turns) > 0 {
+		// While keys keep it busy, it only looks for ready rows.
+		c.leftReady = !c.isCareful && len(c.turns) > 0 && c.fronts.isEmpty() && own&readyRows == 0
+		t.leaseFor(c)
+	}
+	if !t.store.dialect.OneWriter {
+		t.scanFor(c)
+	}
+}
+
+func (t *txn) scanFor(c *claim) {
+	if c.hasScanned = c.needsScan(); c.hasScanned {
+		t.scan(c.scan, c.queues, c.shards, c.cause&endedBlocks != 0)
+	}
+}
+
+// sized is the columns by which rows are picked.
+const sized = `seq, priority, coalesce(length(body), 0) AS size`
+
+// leaseFor takes a suspect first and alone, so that if it kills the process again, no other message is blamed.
+// That is rare, so unless the last claim found one, it waits for no answer, and takes nothing if there is.
+func (t *txn) leaseFor(c *claim) {
+	mayTake := sqlf(`1 = 1`)
+	if c.source.tenure != nil {
+		mayTake = sqlf(`(key_hash IS NULL OR ?)`, c.shards.holds())
+	}
+	suspects := sqlf(`FROM @messages WHERE queue IN (?) AND state = 5 AND ?`, listOf(c.queues), mayTake)
+	if c.hasLooked || c.isCareful {
+		t.send(sqlf(`SELECT EXISTS (SELECT 1 ?), EXISTS (?)`, suspects, selectEndedBlocks(c.queues, c.shards)), func(scan scanner) {
+			var hasEndedBlocks bool
+			if scan(&c.hasSuspects, &hasEndedBlocks); hasEndedBlocks {
+				c.found |= endedBlocks
+			}
+		})
+	}
+	if c.isCareful {
+		t.flush()
+	}
+	movesFronts := c.hasLooked && !t.store.dialect.OneWriter
+	if movesFronts && !c.fronts.since.isTaken() {
+		c.fronts, c.leftReady = t.findFronts(c.queues), false
+	}
+	var parts []query
 	switch {
 	case c.hasSuspects && !c.isIdle: // drop will look again
 		return
 	case c.hasSuspects:
-		c.room = 1
-		t.lease(c, 1, `state = 5`)
+		c.room, parts = 1, []query{sqlf(`SELECT `+sized+` ? ORDER BY seq LIMIT 1 {skip locked}`, suspects)}
 	default:
-		if c.hasMarks && c.intake != nil {
-			for _, mark := range t.ownMarks(queue, c.intake) {
-				t.lease(c, c.room-len(c.holds), `state = 4 AND priority BETWEEN ? AND ?`, mark, mark) // a range, so that it reads the index of ready rows
-				t.flush()
-			}
-		}
-		t.lease(c, c.room-len(c.holds), nextReady)
+		c.hasLeased, parts = true, t.candidates(c, mayTake)
 	}
-	if c.intake != nil {
+	picked := sqlf(`? ORDER BY priority, seq LIMIT ?`, unionOf(parts), c.room)
+	if c.hasLooked && !c.isCareful {
+		picked = sqlf(`SELECT * FROM (?) AS picked WHERE NOT EXISTS (SELECT 1 ?)`, picked, suspects)
+	}
+	t.lease(c, picked)
+	if c.isCareful && c.intake != nil {
 		t.flush()
-		c.isUnfinished = c.isFull()
-		c.holds = t.setAside(queue, c.intake, c.holds)
+		t.setAside(c)
 	}
+	if movesFronts {
+		t.moveFronts(c.fronts, c.queues, &c.movedFronts)
+	}
+}
+
+// candidates returns queries for the rows whose turn it is, and for the ready ones. Those that were set aside come first.
+func (t *txn) candidates(c *claim, mayTake query) (parts []query) {
+	if len(c.turns) > 0 {
+		seqs := make([]int64, len(c.turns))
+		for i, turn := range c.turns {
+			seqs[i] = turn.seq
+		}
+		parts = append(parts, sqlf(`SELECT `+sized+` FROM @messages AS m WHERE ?`, t.isFirstInLine(seqs, c.queues)))
+	}
+	if c.hasLooked && !c.leftReady {
+		for _, queue := range c.queues {
+			parts = append(parts, t.selectReady(c.fronts, queue, c.intake.marks(), mayTake, c.room)...)
+		}
+	}
+	return parts
+}
+
+// isFirstInLine is a condition for the rows of m, among those that lines has given, that are still to run.
+func (t *txn) isFirstInLine(seqs []int64, queues []string) query {
+	return sqlf(`seq ? AND state + 0 = 6 AND NOT ?`, t.store.amongNumbers(seqs), isBlockedIn(queues, `m.key_hash`))
+}
+
+// lease stops at a batch's worth of bytes, so that a run of large bodies does not all come into memory.
+func (t *txn) lease(c *claim, picked query) {
+	fitting := sqlf(`SELECT seq FROM (SELECT seq, sum(size) OVER (ORDER BY priority, seq) - size AS ahead FROM (?) AS picked) AS sized WHERE ahead < ?`, picked, maxBatchBytes)
+	t.send(sqlf(`UPDATE @messages SET state = 2, lease = ?, holder = ?, written = 0 WHERE seq ? AND state + 0 BETWEEN 4 AND 6 AND ?
+		RETURNING seq, queue, priority, key_hash, ticket, created, {now}, attempts, crashes, envelope, body`,
+		t.claims.lease, t.claims.id, t.store.among(fitting), t.claims.isValid()), func(scan scanner) {
+		h := &hold{source: c.source, fence: fence{lease: t.claims.lease}, suspect: c.hasSuspects && c.isCareful}
+		var key sql.NullInt64
+		var created, now micros
+		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body)
+		h.key, h.accepted = key.Int64, c.source.clock.localTime(created, now)
+		c.holds, c.bytes = append(c.holds, h), c.bytes+len(h.body)
+	})
 }
 
 func (c *claim) isFull() bool { return len(c.holds) >= c.room || c.bytes >= maxBatchBytes }
 
-// lease takes up to so many rows. It stops at a batch's worth of bytes, so that a run of large bodies does not all come into memory.
-func (t *txn) lease(c *claim, limit int, which string, args ...any) {
-	order := `priority, seq`
-	if c.hasSuspects {
-		order = `seq`
+// applyScan needs the keeper's lock.
+func (c *claim) applyScan(seen snapshot) {
+	if c.hasScanned && c.scan != nil {
+		c.found |= c.scan.apply(c.source.lines, seen)
+		c.cause &^= keyedRows | endedBlocks
 	}
-	lease := 1 + rand.Int64N(1<<62)
-	picked := `SELECT seq FROM (SELECT seq, sum(size) OVER (ORDER BY ` + order + `) - size AS ahead FROM (
-		SELECT seq, priority, coalesce(length(body), 0) AS size FROM @messages WHERE queue = ? AND ` + which + ` ORDER BY ` + order + ` LIMIT ? {skip locked}
-		) AS locked) AS sized WHERE ahead < ?`
-	t.ask(`UPDATE @messages SET state = 2, lease = ?, due = {now} + ? WHERE seq `+t.among(picked)+`
-		RETURNING seq, priority, line, ticket, created, {now}, attempts, crashes, envelope, body`,
-		slices.Concat([]any{lease, t.store.lease.Microseconds(), c.source.queue}, args, []any{limit, maxBatchBytes - c.bytes}), func(scan scanner) {
-			h := &hold{source: c.source, fence: fence{lease: lease}, suspect: c.hasSuspects && c.isCareful}
-			var created, now micros
-			scan(&h.seq, &h.priority, &h.line, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body)
-			h.accepted = c.source.clock.localTime(created, now)
-			c.holds, c.bytes = append(c.holds, h), c.bytes+len(h.body)
-		})
+	c.scan = nil
 }
 
-// storeClock turns the store's times into this process's. Each reading is late by its own delay, so
-// one serves for a while: otherwise the rows of two claims could swap as they wait out a mailbox's Delay.
-type storeClock struct {
-	there micros
-	here  time.Time
-
-	latest     micros // that it has turned, and what that became
-	latestHere time.Time
-}
-
-func (c *storeClock) localTime(t, now micros) time.Time {
-	const tolerance = 100 * time.Millisecond
-	convert := func(t micros) time.Time { return c.here.Add(time.Duration(t-c.there) * time.Microsecond) }
-	if c.here.IsZero() || time.Since(convert(now)).Abs() > tolerance {
-		c.there, c.here = now, time.Now()
+// undo follows a round that the database has refused. It needs the keeper's lock.
+func (c *claim) undo() {
+	c.source.mayHave |= c.cause
+	for _, turn := range c.turns {
+		c.source.lines.putBack(turn)
 	}
-	local := convert(t)
-	if t >= c.latest {
-		if local.Before(c.latestHere) { // by a new reading
-			local = c.latestHere
-		}
-		c.latest, c.latestHere = t, local
-	}
-	return local
 }
 
 // conclude gives the source what was claimed, once that is committed. It needs the keeper's lock.
-func (c *claim) conclude(validUntil time.Time) {
+func (c *claim) conclude(seen snapshot) {
 	s := c.source
-	if !c.hasLooked {
-		return
+	c.applyScan(seen)
+	slices.SortFunc(c.holds, func(a, b *hold) int { return a.place().compare(b.place()) })
+	c.endTurns()
+	if c.hasLooked || c.isCareful && len(c.turns) > 0 {
+		s.isCareful, s.hasSuspects = c.hasSetAside, c.hasSuspects
 	}
-	s.isCareful = c.hasSuspects || c.hasMarks
-	s.maybe = s.maybe || c.isUnfinished || c.isFull() || s.isCareful && !c.isCareful
-	slices.SortFunc(c.holds, func(a, b *hold) int { return cmp.Or(cmp.Compare(a.priority, b.priority), cmp.Compare(a.seq, b.seq)) })
+	if c.hasLooked && !c.isFull() && !c.hasSetAside && (c.isCareful || !c.hasSuspects) && (!c.leftReady || c.movedFronts.isEmpty()) {
+		c.cause &^= readyRows
+	}
+	if c.hasLooked && (c.hasLeased || len(c.holds) > 0) {
+		s.fronts, s.fronts.since = c.movedFronts, seen
+	}
+	if s.mayHave |= c.cause | c.found; c.shards == 0 {
+		s.mayHave &= readyRows
+	}
 	for _, h := range c.holds {
-		h.validUntil, h.stay = validUntil, c.stay
-		if !c.isCareful && c.intake != nil && c.intake.lacks(h.decode().GetEnvelope().GetType()) {
+		if h.isBlocking = h.key != 0 && !h.isInLine; s.tenure != nil && h.key != 0 {
+			h.stay = s.tenure.shards[shardOf(h.key)].lease
+		}
+		switch {
+		case h.isSetAside:
+			h.leaveLine(false)
+		case s.keeper.hasLapsed():
+			s.giveBack(h)
+		case !c.isCareful && c.intake.lacks(h.decode().GetEnvelope().GetType()):
 			s.isCareful = true // so that it is set aside next time
 			s.giveBack(h)
-		} else {
+		default:
 			s.add(h)
+		}
+	}
+	for _, key := range c.setAsideKeys {
+		s.lines.reread(key)
+	}
+}
+
+// endTurns matches the turns with the rows that were leased. One that was passed over, and not for want of room, has gone or is blocked.
+func (c *claim) endTurns() {
+	ls := c.source.lines
+	for _, turn := range c.turns {
+		at, isLeased := slices.BinarySearchFunc(c.holds, turn.place, func(h *hold, p place) int { return h.place().compare(p) })
+		switch {
+		case isLeased:
+			c.holds[at].isInLine = true
+		case !c.hasLeased || c.hasSuspects || c.isFull() && at == len(c.holds):
+			ls.putBack(turn)
+		default:
+			ls.reread(turn.key)
+			ls.end(turn.key)
 		}
 	}
 }

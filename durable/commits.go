@@ -27,7 +27,7 @@ type ledger struct {
 	parcels []*parcel
 }
 
-// commitAll reads once for all the commits, under the store's lock. So concurrent saves share
+// commitAll reads once for all the commits, under the lock of events. So concurrent saves share
 // a sync and two round trips, and events get their positions in the order in which they commit.
 func (t *txn) commitAll(commits []*commit) {
 	if len(commits) == 0 {
@@ -72,7 +72,7 @@ func (t *txn) readLedger(commits []*commit) *ledger {
 		scan(&key, &version)
 		l.versions[string(key)] = version.Int64
 	}
-	t.lock()
+	t.lock(eventsLock)
 	forList(t, slices.Concat(ids, sagas), `SELECT id FROM @seen WHERE id {in list}`, nil, noteKnown)
 	forList(t, keys, `SELECT commit_key FROM @events WHERE commit_key {in list}`, nil, noteKnown)
 	forList(t, sagas, `SELECT id, version FROM @sagas WHERE id {in list}`, nil, noteVersion)

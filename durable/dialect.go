@@ -32,7 +32,7 @@ type Dialect struct {
 	// OneWriter says that a transaction keeps all others from writing.
 	OneWriter bool
 
-	// A database with several writers needs these. Lock is a statement that takes
+	// A database with several writers must have PostgreSQL's arrays, lateral joins and txid functions, and needs these. Lock is a statement that takes
 	// a lock, named by its parameter, until the end of the transaction. SkipLocked
 	// is the clause with which a SELECT locks rows, and passes over locked ones.
 	Lock, SkipLocked string
@@ -40,7 +40,7 @@ type Dialect struct {
 	NoWait string
 
 	// Pipeline, if set, runs statements in order in one round trip, and returns how many succeeded
-	// before its error. The database must then have PostgreSQL's arrays, and its WITH clauses that write.
+	// before its error. The database must then have PostgreSQL's WITH clauses that write.
 	Pipeline func(ctx context.Context, conn *sql.Conn, statements []Statement) (succeeded int, err error)
 
 	// Notify is a statement that wakes those who Listen on the channel in its parameter, once
@@ -63,7 +63,7 @@ type Statement struct {
 }
 
 // sql fills in a statement: @ is the prefix, ? a parameter, and {names} the dialect's words.
-// {now} is the time by the store's clock; see [Store.withTime].
+// {now} is the time by the store's clock; see [Store.withTime]. {txid} is for the column written; see [snapshot].
 func (s *Store) sql(statement string) string {
 	if done, ok := s.statements.Load(statement); ok {
 		return done.(string) //nolint:forcetypeassert // it holds nothing else
@@ -75,7 +75,12 @@ func (s *Store) sql(statement string) string {
 	if d.Sync != "" {
 		synced = d.Sync
 	}
-	rest := strings.NewReplacer("@", s.prefix, "{serial}", d.Serial, "{bytes}", d.Bytes, "{skip locked}", d.SkipLocked, "{now}", now, "{sync}", synced).Replace(statement)
+	txid, forUpdate := "txid_current()", "FOR UPDATE"
+	if d.OneWriter {
+		txid, forUpdate = "0", ""
+	}
+	rest := strings.NewReplacer("@", s.prefix, "{serial}", d.Serial, "{bytes}", d.Bytes, "{skip locked}", d.SkipLocked, "{for update}", forUpdate,
+		"{now}", now, "{txid}", txid, "{sync}", synced).Replace(statement)
 	var out strings.Builder
 	for n, found := 1, true; found; n++ {
 		var before string

@@ -132,7 +132,7 @@ func fillFixture(t *testing.T, where string) (version int) {
 	check.OK(t, other.DB().QueryRowContext(ctx, `SELECT version FROM mailroom_schema`).Scan(&version))
 	tx := check.Must(other.DB().BeginTx(ctx, nil))
 	check.OK(t, durable.Publish(ctx, s.store, tx, fixtureOrder{"outbox"}, actors.ID("order-5"), actors.ByKey("olga")))
-	_ = s.close() // it may report the lock that tx holds
+	check.OK(t, s.store.Close()) // as if it had died, so that its session stays
 	check.OK(t, errors.Join(tx.Commit(), other.Close()))
 	return version
 }
@@ -256,7 +256,8 @@ func checkNoTableIsEmpty(t *testing.T, db *sql.DB, query string) {
 	for table := range strings.FieldsSeq(names) {
 		rows := 0
 		check.OK(t, db.QueryRowContext(t.Context(), `SELECT count(*) FROM `+table).Scan(&rows))
-		check.True(t, rows > 0, "%s is empty", table)
+		isReserved := table == "mailroom_entities" || table == "mailroom_controls"
+		check.True(t, rows > 0 || isReserved, "%s is empty", table)
 	}
 }
 

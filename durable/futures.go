@@ -203,9 +203,7 @@ func futureWindow(p *parcel, now micros) time.Duration {
 }
 
 func (b storedBook) lookup(ctx context.Context, id string) (Future, error) {
-	ticket := futureTicket([]byte(id))
-	found, err := b.store.progressOf(ctx, []any{ticket})
-	p, isKnown := found[string(ticket)]
+	p, isKnown, err := b.store.progressOf(ctx, futureTicket([]byte(id)))
 	if err != nil || !isKnown {
 		return Future{}, cmp.Or(err, ErrUnknownFuture)
 	}
@@ -237,9 +235,9 @@ func (b storedBook) wait(ctx context.Context, id string) (Future, error) {
 
 func (b storedBook) cancel(ctx context.Context, id string) (bool, error) {
 	cancelled := false
-	if err := b.store.do(ctx, func(t *txn) { cancelled = t.cancel(futureTicket([]byte(id)), b.cfg.Keep) }); err != nil {
+	if err := b.store.do(ctx, func(t *txn) { cancelled = t.cancel(hasTicket(futureTicket([]byte(id))), b.cfg.Keep) }); err != nil {
 		return false, err
 	}
-	b.store.keeper.later(func(*txn) {}) // which renews, and so finds it gone if it runs here
+	b.store.keeper.later(func(*txn) {}) // which checks the holds, and so finds it gone if it runs here
 	return cancelled, nil
 }

@@ -2,7 +2,6 @@ package durable
 
 import (
 	"context"
-	"database/sql"
 	"errors"
 	"fmt"
 	"slices"
@@ -17,7 +16,7 @@ func waitingf(format string, args ...any) error {
 
 // health returns the store's faults or, if it has none, what waits for another build.
 func (s *Store) health(ctx context.Context) error {
-	live, err := s.takers(ctx)
+	live, err := s.liveMembers(ctx)
 	if err != nil {
 		return err
 	}
@@ -48,36 +47,41 @@ func (s *Store) health(ctx context.Context) error {
 	return errors.Join(problems...)
 }
 
-// waitingInSubscriptions finds the ready rows that no running node takes. It reads one
-// entry of the index for each queue and mark, however many rows wait.
-func (s *Store) waitingInSubscriptions(ctx context.Context, live takers) (waits []error, err error) {
-	for queue := (sql.NullString{Valid: true}); queue.Valid && err == nil; {
-		err = s.read(ctx, `SELECT min(queue) FROM @messages WHERE state = 4 AND queue > ?`, []any{queue.String}, func(scan scanner) { scan(&queue) })
-		name, isSubscription := strings.CutPrefix(queue.String, subscriptionPrefix)
-		if err != nil || !queue.Valid || !isSubscription {
+// waitingInSubscriptions finds the rows that no running node takes. It reads one
+// entry of an index for each queue and mark, however many rows wait.
+func (s *Store) waitingInSubscriptions(ctx context.Context, live roster) (waits []error, _ error) {
+	idle, err := s.otherQueues(ctx, subscriptionPrefix, live.queues())
+	if err != nil {
+		return nil, err
+	}
+	for _, queue := range idle {
+		waits = append(waits, waitingf("subscription %q has messages, and no node runs it; start one, or call DeleteSubscription", strings.TrimPrefix(queue, subscriptionPrefix)))
+	}
+	for _, queue := range live.queues() {
+		name, isSubscription := strings.CutPrefix(queue, subscriptionPrefix)
+		if !isSubscription {
 			continue
 		}
-		if !live.include(name) {
-			waits = append(waits, waitingf("subscription %q has messages, and no node runs it; start one, or call DeleteSubscription", name))
-			continue
+		types, err := s.typesSetAside(ctx, queue)
+		if err != nil {
+			return nil, err
 		}
-		var types []string
-		types, err = s.typesSetAside(ctx, queue.String)
 		for _, typ := range types {
-			if !live.include(name, typ) {
+			if !live.runs(queue, typ) {
 				waits = append(waits, waitingf("subscription %q has messages of type %q, which no running node takes; start one, or call RetireType", name, typ))
 			}
 		}
 	}
-	return waits, err
+	return waits, nil
 }
 
 // waitingInLanes finds the outbox's rows that no running node can forward to their recipient.
-func (s *Store) waitingInLanes(ctx context.Context, live takers) (waits []error, _ error) {
-	queues, err := s.lanesWithWork(ctx)
+func (s *Store) waitingInLanes(ctx context.Context, live roster) (waits []error, _ error) {
+	queues, err := s.otherQueues(ctx, lanePrefix, live.queues())
 	if err != nil {
 		return nil, err
 	}
+	queues = append(queues, slices.DeleteFunc(live.queues(), func(queue string) bool { return !strings.HasPrefix(queue, lanePrefix) })...)
 	queues = append(queues, s.relay.lanes.review(queues...)...)
 	slices.Sort(queues)
 	for _, queue := range slices.Compact(queues) {
@@ -86,7 +90,7 @@ func (s *Store) waitingInLanes(ctx context.Context, live takers) (waits []error,
 		if strings.HasPrefix(queue, subscriberLane) {
 			retireWith = "that name"
 		}
-		if own == nil && !live.include(laneTaker(queue)) {
+		if own == nil && !slices.ContainsFunc(live, func(m member) bool { return len(m.GetTypes()) > 0 && roster{m}.runs(queue) }) {
 			cure := "RetireType with " + retireWith
 			if strings.HasPrefix(queue, subscriberLane) {
 				cure = "DeleteSubscription"
@@ -99,7 +103,7 @@ func (s *Store) waitingInLanes(ctx context.Context, live takers) (waits []error,
 			return nil, err
 		}
 		for _, typ := range types {
-			if !slices.Contains(own, typ) && !live.include(laneTaker(queue), typ) {
+			if !slices.Contains(own, typ) && !live.runs(queue, typ) {
 				waits = append(waits, waitingf("the outbox has messages of type %q for %s %q, which no running node takes; start one, or call RetireType with %s",
 					typ, kind, name, retireWith))
 			}
@@ -110,7 +114,10 @@ func (s *Store) waitingInLanes(ctx context.Context, live takers) (waits []error,
 
 // firstTypeIn returns words that name the type of a queue's next row, or none if that cannot be read.
 func (s *Store) firstTypeIn(ctx context.Context, queue string) (words string) {
-	_ = s.read(ctx, `SELECT envelope FROM @messages WHERE queue = ? AND state = 4 ORDER BY priority, seq LIMIT 1`, []any{queue}, func(scan scanner) {
+	q := sqlf(`? LIMIT 1`, inEachIndex(` UNION ALL `, func(state string) query {
+		return sqlf(`SELECT envelope FROM @messages WHERE queue = ? AND state = `+state, queue)
+	}))
+	_ = s.read(ctx, q.text, q.args, func(scan scanner) {
 		var envelope []byte
 		scan(&envelope)
 		words = fmt.Sprintf(", the next a %q,", decodeStored(envelope).GetEnvelope().GetType())

@@ -2,9 +2,6 @@ package durable
 
 import (
 	"context"
-	"errors"
-	"maps"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -17,8 +14,11 @@ import (
 type hold struct {
 	source *source
 	fence
+	queue          string
 	priority       int
-	line, ticket   []byte
+	key            int64 // its hash, or 0
+	ticket         []byte
+	isSetAside     bool // and so it is held no more
 	attempts       int
 	crashes        int
 	suspect        bool
@@ -30,7 +30,8 @@ type hold struct {
 
 	// Guarded by the keeper's lock:
 	held       transport.Held
-	validUntil time.Time
+	isInLine   bool // its source's lines count it as running
+	isBlocking bool // the store has a block for it
 	reported   bool // its last outcome is on its way
 	revoked    bool
 	gone       bool
@@ -39,32 +40,13 @@ type hold struct {
 // fence is a row, and the lease under which it was claimed.
 type fence struct{ seq, lease int64 }
 
-func (f fence) claim() fence { return f }
+func (h *hold) place() place { return place{h.priority, h.seq} }
 
-// fenced queues an UPDATE or DELETE of the rows that still have their leases. Those are in its result once it has run.
-func fenced[R interface{ claim() fence }](t *txn, rows []R, statement string, args ...any) map[fence]bool {
-	changed, byLease := map[fence]bool{}, map[int64][]int64{}
-	for _, r := range rows {
-		f := r.claim()
-		byLease[f.lease] = append(byLease[f.lease], f.seq)
+func seqsOf(holds []*hold) (seqs []int64) {
+	for _, h := range holds {
+		seqs = append(seqs, h.seq)
 	}
-	for lease, seqs := range byLease {
-		forList(t, seqs, statement+` WHERE lease = ? AND seq {in list} RETURNING seq`, append(slices.Clip(args), lease), func(scan scanner) {
-			var seq int64
-			scan(&seq)
-			changed[fence{seq, lease}] = true
-		})
-	}
-	return changed
-}
-
-// outcome is something to record about a hold.
-type outcome struct {
-	hold     *hold
-	ending   *ending       // if it is done with
-	wait     time.Duration // before its retry, if attempts is set
-	attempts int
-	deferred bool
+	return seqs
 }
 
 func (h *hold) decode() *wire.Stored {
@@ -104,11 +86,16 @@ func (h *hold) report(o outcome) {
 	k.poke()
 }
 
-// Instant says that Settle only queues the outcome. The row keeps its line until that is committed.
+// Instant says that Settle only queues the outcome. The next row of its key starts once that is committed.
 func (*hold) Instant() {}
 
 func (h *hold) Settle(_ context.Context, r transport.Result) error {
-	e := &ending{fence: h.fence, queue: h.source.queue, line: h.line, ticket: h.ticket}
+	h.report(outcome{ending: h.endingOf(r)})
+	return nil
+}
+
+func (h *hold) endingOf(r transport.Result) *ending {
+	e := &ending{fence: h.fence, queue: h.queue, ticket: h.ticket}
 	if r.Err != nil {
 		e.forget = identity(e.queue, h.stored.GetEnvelope())
 	}
@@ -119,8 +106,7 @@ func (h *hold) Settle(_ context.Context, r transport.Result) error {
 			e.result.Node = r.Err.Node
 		}
 	}
-	h.report(outcome{ending: e})
-	return nil
+	return e
 }
 
 // Defer takes the row back, so that nothing but the rest of its key waits for the retry.
@@ -141,31 +127,14 @@ func (h *hold) Release(ctx context.Context) error {
 	return nil
 }
 
-// record returns the rows that it has deleted, once it has run.
-func (t *txn) record(outcomes []outcome) map[fence]bool {
-	var endings []ending
-	for _, o := range outcomes {
-		if o.ending != nil {
-			endings = append(endings, *o.ending)
+// leaveLine lets its key's next row be leased, in the transaction that records its outcome. It needs the keeper's lock.
+func (h *hold) leaveLine(isDone bool) {
+	if ls := h.source.lines; h.isInLine {
+		if h.isInLine = false; !isDone {
+			ls.reread(h.key)
 		}
+		ls.end(h.key)
 	}
-	deleted := t.finish(endings)
-	for _, o := range outcomes {
-		h := o.hold
-		switch {
-		case o.ending != nil:
-		case o.deferred:
-			t.timers = true
-			t.run(`UPDATE @messages SET state = 1, attempts = ?, crashes = 0, due = {now} + ?, lease = 0 WHERE seq = ? AND lease = ? AND state = 2`,
-				o.attempts, o.wait.Microseconds(), h.seq, h.lease)
-		default:
-			t.timers = true
-			t.touch(h.source.queue)
-			t.run(`UPDATE @messages SET state = CASE WHEN retry_at > {now} THEN 1 WHEN crashes > 1 THEN 5 ELSE 4 END, due = retry_at, lease = 0
-				WHERE seq = ? AND lease = ? AND state = 2`, h.seq, h.lease)
-		}
-	}
-	return deleted
 }
 
 // drop forgets a hold, with the keeper's lock held.
@@ -174,9 +143,14 @@ func (h *hold) drop() {
 		return
 	}
 	s := h.source
+	h.leaveLine(false)
 	h.gone, s.bytes = true, s.bytes-len(h.body)
 	if delete(s.holds, h.seq); len(s.holds) == 0 {
-		s.alone, s.maybe = false, true // a suspect may have been waiting for this
+		if s.alone || s.hasSuspects {
+			s.mayHave |= readyRows
+		}
+		s.alone = false
+		s.leaveIfDone()
 	}
 }
 
@@ -194,42 +168,5 @@ func (k *keeper) revoke(holds []*hold) {
 		if held != nil {
 			held.Revoke()
 		}
-	}
-}
-
-// watchLeases asks for renewals, and gives up the holds that have had none. It
-// does not depend on the keeper, which may be stuck on the database.
-func (k *keeper) watchLeases() {
-	lease := k.store.lease
-	ticker := time.NewTicker(min(lease/4, time.Second))
-	defer ticker.Stop()
-	for takersRenewed := time.Now(); ; {
-		select {
-		case <-ticker.C:
-		case <-k.store.ctx.Done():
-			return
-		}
-		var holds []*hold
-		k.mu.Lock()
-		maps.DeleteFunc(k.sources, func(_ string, s *source) bool { return s.closed && len(s.holds) == 0 })
-		subscribes := false
-		for _, s := range k.sources {
-			holds, subscribes = s.appendHolds(holds), subscribes || s.intake != nil
-		}
-		// A future is looked at every time, since it may have been cancelled on another node.
-		k.renew = k.renew || slices.ContainsFunc(holds, func(h *hold) bool { return h.ticket != nil || time.Until(h.validUntil) < lease*3/4 })
-		now := time.Now()
-		if !k.soleWriterSince.IsZero() {
-			now = k.soleWriterSince
-		}
-		holds = slices.DeleteFunc(holds, func(h *hold) bool { return h.validUntil.After(now) })
-		k.mu.Unlock()
-		if subscribes && time.Since(takersRenewed) >= lease/5 {
-			takersRenewed = time.Now()
-			k.later((*txn).renewTakers)
-		}
-		k.poke()
-		k.revoke(holds)
-		k.failWrites(unavailable(errors.New("a transaction has kept its write lock for too long")), writeLimit)
 	}
 }

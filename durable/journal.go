@@ -91,12 +91,8 @@ func (j sqlJournal) Transact(ctx context.Context, work func(*sql.Tx) ([]string, 
 		if err != nil {
 			return err
 		}
-		now, err := j.nowInTx(ctx, tx)
-		if err != nil {
-			return err
-		}
 		for _, once := range done {
-			if first, err := changes(tx.ExecContext(ctx, j.sql(firstSight), onceKey(once), after(now, j.inboxWindow), now)); !first {
+			if first, err := j.firstSightIn(ctx, tx, onceKey(once), j.inboxWindow); !first {
 				return cmp.Or(err, journal.ErrOvertaken)
 			}
 		}

@@ -1,6 +1,7 @@
 package durable
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,13 +21,12 @@ const (
 	maxWrites     = 100_000          // that wait for one
 	writeLimit    = 10 * time.Second // for a write to get into a transaction, and for that to end
 	pollEvery     = 250 * time.Millisecond
-	cleanEvery    = time.Second
 	healthBytes   = 16 << 10 // beyond a failed message, so that the write of a health check needs new pages
 	blockedPause  = 100 * time.Millisecond
 )
 
 // keeper is the one goroutine that writes. Each of its rounds is one transaction
-// with all that is waiting: sends, outcomes, timers, renewals and claims. So
+// with all that is waiting: sends, outcomes, timers, a renewal and claims. So
 // concurrent sends share a commit.
 type keeper struct {
 	store   *Store
@@ -34,26 +34,30 @@ type keeper struct {
 	wake    chan struct{}
 	blocked chan struct{} // the turn of a write that waits for a transaction
 
-	stagedKeys atomic.Bool // a keyed send has joined a handler's transaction, at some time
+	needsSync atomic.Bool // the members may be out of date
 
-	mu       sync.Mutex
-	writes   []*write
-	outcomes []outcome
-	sources  map[string]*source // by queue
-	homes    map[*home]struct{}
-	look     bool // another process may have written
-	renew    bool
-	watchFor time.Time // until when a transaction of the user's is expected to commit
-	draining bool
-	inRound  bool
-	changed  chan struct{} // closed at the end of a round
+	mu            sync.Mutex
+	writes        []*write
+	outcomes      []outcome
+	sources       map[*source]struct{}
+	session       session
+	consumed      []string // see consumedQueues
+	look          bool     // another process may have written
+	check         bool     // that the holds still have their rows
+	owesNotice    bool     // of a handler's transaction
+	hasSyncFailed bool
+	nextSync      time.Time
+	watchFor      time.Time // until when a transaction of the user's is expected to commit
+	draining      bool
+	inRound       bool
+	changed       chan struct{} // closed at the end of a round
 
 	isFar                bool // see farRound
 	sideWriters          int
 	isSideWriterStarting bool
 
 	// No other process can take a row while a handler's transaction is the database's one writer. So
-	// no lease is given up from when that begins until the round that follows it has renewed them.
+	// the session is not given up from when that begins until the round that follows it has renewed that.
 	soleWriterSince time.Time
 	isSoleWriter    bool
 
@@ -62,6 +66,9 @@ type keeper struct {
 
 	// The goroutine's own:
 	nextDue, nextPoll, nextClean time.Time
+	epoch                        micros // at the last census
+	timers                       timerFront
+	cleaned                      cleaning
 	failing                      bool
 	owesRound                    bool // with no writes, since one of those has failed the last for all
 }
@@ -77,8 +84,8 @@ type write struct {
 }
 
 func (k *keeper) init(s *Store) {
-	k.store, k.writer.store, k.wake, k.sources = s, s, make(chan struct{}, 1), map[string]*source{}
-	k.homes, k.blocked = map[*home]struct{}{}, make(chan struct{}, 1)
+	k.store, k.writer.store, k.wake, k.sources = s, s, make(chan struct{}, 1), map[*source]struct{}{}
+	k.blocked = make(chan struct{}, 1)
 }
 
 func (k *keeper) poke() { wait.Poke(k.wake) }
@@ -90,6 +97,14 @@ func (k *keeper) hear() {
 	k.mu.Unlock()
 	k.poke()
 	wait.Poke(k.store.waiters.wake)
+}
+
+// announce is called when a handler's transaction has committed some sends.
+func (k *keeper) announce() {
+	k.mu.Lock()
+	k.look, k.owesNotice = true, true
+	k.mu.Unlock()
+	k.poke()
 }
 
 func broadcast(ch *chan struct{}) {
@@ -110,7 +125,7 @@ var errClosed = fmt.Errorf("%w: the store is closed", actors.ErrStopped)
 
 // commit returns once w is synced. If ctx ends first, w is not written, unless it is too late for that.
 //
-// One that must wait for a handler's transaction does so here. Each try has the store's lock for a moment, so those take turns.
+// One that must wait for a handler's transaction does so here. Each try holds up the keeper for a moment, so those take turns.
 func (k *keeper) commit(ctx context.Context, w *write) error {
 	w.company = maxBatch
 	err := k.commitOnce(ctx, w)
@@ -182,7 +197,7 @@ func (s *Store) write(ctx context.Context, w *write) error {
 func (k *keeper) later(work func(*txn)) {
 	k.mu.Lock()
 	if len(k.writes) < maxWrites && k.store.ctx.Err() == nil {
-		k.writes, k.renew = append(k.writes, &write{work: work, company: maxBatch, since: time.Now(), done: make(chan error, 1)}), true
+		k.writes, k.check = append(k.writes, &write{work: work, company: maxBatch, since: time.Now(), done: make(chan error, 1)}), true
 	}
 	k.mu.Unlock()
 	k.poke()
@@ -200,10 +215,11 @@ func (k *keeper) run() {
 		case <-k.store.ctx.Done():
 			return
 		}
+		syncErr := k.syncIfDue()
 		if p, err := k.round(); isOwnFault(err) && len(p.writes) > 0 {
 			k.owesRound = true
 			k.hear()
-		} else if err != nil {
+		} else if err = cmp.Or(err, syncErr); err != nil {
 			k.pause(err)
 		} else if k.failing {
 			k.failing = false
@@ -301,30 +317,24 @@ func (k *keeper) await(ctx context.Context, cond func() bool) error {
 	}
 }
 
-func (k *keeper) stopClaiming(context.Context) error {
+func (k *keeper) stopClaiming() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.draining = true
-	if relay := k.sources[outboxQueue]; relay != nil {
-		relay.interrupt()
-	}
-	return nil
+	k.wantSync()
 }
 
-// flush is called once the actors have stopped. It waits until every outcome is recorded, and every home is free.
+// flush is called once the actors have stopped. It waits until every outcome is recorded, and
+// every shard is free. If an entity is stuck or the database lost, those stay until the session runs out.
 func (k *keeper) flush(ctx context.Context) error {
 	k.mu.Lock()
-	for h := range k.homes {
-		h.close()
+	for s := range k.sources {
+		s.stop()
 	}
 	k.mu.Unlock()
 	err := k.await(ctx, func() bool {
-		for _, s := range k.sources {
-			if len(s.holds) > 0 {
-				return false
-			}
-		}
-		return !k.inRound && k.sideWriters+len(k.homes) == 0 && len(k.writes) == 0
+		isIdle := !k.inRound && !k.needsSync.Load()
+		return (isIdle || k.hasSyncFailed) && k.sideWriters+len(k.writes)+len(k.allHolds()) == 0
 	})
 	if err != nil {
 		return fmt.Errorf("some outcomes were not stored, so their messages will come again: %w", err)

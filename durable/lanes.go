@@ -2,7 +2,6 @@ package durable
 
 import (
 	"context"
-	"database/sql"
 	"fmt"
 	"maps"
 	"slices"
@@ -16,7 +15,7 @@ import (
 )
 
 // A lane is the outbox's queue for one recipient. It has its own lines and its own source, so it waits for
-// no other. As in a subscription, a node claims only the types that it can forward there, and is their taker.
+// no other. As in a subscription, a node claims only the types that it can forward there.
 
 // The name of a lane is one of these, and that of its recipient.
 const (
@@ -44,9 +43,6 @@ func laneNamed(prefix, name string) string {
 	}
 	return prefix + name
 }
-
-// laneTaker is a lane's name among the takers. No subscription has it.
-func laneTaker(queue string) string { return "\x00" + queue }
 
 // lanes is those that have had rows, and to whose recipients this node can forward.
 type lanes struct {
@@ -79,13 +75,14 @@ func (l *lanes) typesOf(queue string) []string {
 func (l *lanes) review(queues ...string) (stranded []string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	queues = slices.DeleteFunc(slices.Clone(queues), func(queue string) bool { return l.open[queue] != nil || !strings.HasPrefix(queue, lanePrefix) })
 	if len(queues)+len(l.open) == 0 {
 		return nil
 	}
 	k := &l.relay.store.keeper
 	reaches := slices.Collect(l.relay.store.attach.Load().conn.Reaches)
-	for _, queue := range slices.AppendSeq(slices.Clone(queues), maps.Keys(l.open)) {
-		s, in := l.open[queue], &intake{name: laneTaker(queue), general: true, types: l.relay.store.typesFor(queue, reaches)}
+	for _, queue := range slices.AppendSeq(queues, maps.Keys(l.open)) {
+		s, in := l.open[queue], &intake{general: true, types: l.relay.store.typesFor(queue, reaches)}
 		if s == nil {
 			if in.types != nil {
 				s = l.relay.sourceOf(queue)
@@ -95,20 +92,16 @@ func (l *lanes) review(queues ...string) (stranded []string) {
 			continue
 		}
 		k.mu.Lock()
-		isChanged := !slices.Equal(s.intake.types, in.types)
-		if isChanged {
-			s.intake = in
+		if !slices.Equal(s.intake.types, in.types) {
+			s.setIntake(in)
 		}
 		if in.types == nil && len(s.holds) == 0 {
-			s.closed = true
+			s.close()
 			delete(l.open, queue)
 		} else if in.types == nil {
 			stranded = append(stranded, queue)
 		}
 		k.mu.Unlock()
-		if isChanged {
-			k.hear() // rows may have been set aside for its new types
-		}
 	}
 	return stranded
 }
@@ -136,57 +129,18 @@ func (s *Store) serves(r router.Reach, queue string) bool {
 	return slices.ContainsFunc(r.Subscribers, func(name string) bool { return laneNamed(subscriberLane, name) == queue })
 }
 
-// watch finds the lanes that other nodes have filled, and tells those nodes what this one takes.
+// watch finds the lanes that other nodes have filled, and keeps the open ones up to date.
 func (l *lanes) watch(ctx context.Context) {
 	defer close(l.done)
-	s, told := l.relay.store, map[string]*intake{}
 	ticker := time.NewTicker(pollEvery)
 	defer ticker.Stop()
 	for ctx.Err() == nil {
-		queues, _ := s.lanesWithWork(ctx) // the keeper reports an outage
-		l.review(queues...)
-		l.announce(ctx, told)
+		consumed := l.relay.store.keeper.consumedQueues()
+		others, _ := l.relay.store.otherQueues(ctx, lanePrefix, consumed) // the keeper reports an outage
+		l.review(slices.Concat(consumed, others)...)
 		select {
 		case <-ticker.C:
 		case <-ctx.Done():
-		}
-	}
-	for queue := range told {
-		s.keeper.later(func(t *txn) { t.removeTaker(laneTaker(queue)) })
-	}
-}
-
-// announce records this node as a taker, where that differs from what it has told. A nil intake may or may not be recorded.
-func (l *lanes) announce(ctx context.Context, told map[string]*intake) {
-	current := map[string]*intake{}
-	l.mu.Lock()
-	for queue, s := range l.open {
-		current[queue] = s.intake
-	}
-	l.mu.Unlock()
-	for queue := range told {
-		if current[queue] == nil && l.relay.store.do(ctx, func(t *txn) { t.removeTaker(laneTaker(queue)) }) == nil {
-			delete(told, queue)
-		}
-	}
-	for queue, in := range current {
-		if told[queue] == in {
-			continue
-		}
-		if told[queue] = nil; l.relay.store.do(ctx, func(t *txn) { t.addTaker(in) }) == nil {
-			told[queue] = in
-		}
-	}
-}
-
-// lanesWithWork returns those that have rows to claim. It reads one entry of each index for each lane.
-func (s *Store) lanesWithWork(ctx context.Context) (queues []string, _ error) {
-	for queue := (sql.NullString{String: outboxQueue}); ; queues = append(queues, queue.String) {
-		err := s.read(ctx, `SELECT min(queue) FROM (SELECT min(queue) AS queue FROM @messages WHERE state = 4 AND queue > ?
-			UNION ALL SELECT min(queue) FROM @messages WHERE state = 5 AND queue > ?) AS firsts`,
-			[]any{queue.String, queue.String}, func(scan scanner) { scan(&queue) })
-		if err != nil || !queue.Valid || !strings.HasPrefix(queue.String, lanePrefix) {
-			return queues, err
 		}
 	}
 }

@@ -21,9 +21,12 @@ func TestKeyGoesOnWhenItsLastRowLeavesAsAnotherFallsDue(t *testing.T) {
 		s := openSite(t, where)
 		check.OK(t, actors.Send(t.Context(), s.System, entry{"a", 0}))
 		check.OK(t, actors.Send(t.Context(), s.System, entry{"a", 1}, actors.After(time.Hour)))
-		check.Must(s.store.DB().ExecContext(t.Context(), `UPDATE mailroom_messages
-			SET state = CASE state WHEN 0 THEN 0 ELSE 3 END, due = CASE state WHEN 0 THEN 1 ELSE 2 END`))
+		check.OK(t, s.close())
+		store := openStoreAt(t, where)
+		check.Must(store.DB().ExecContext(t.Context(), `INSERT INTO mailroom_sessions (id, turn, expires) VALUES (7, 1, 0);
+			UPDATE mailroom_messages SET due = 1 WHERE state = 0; UPDATE mailroom_messages SET state = 3, holder = 7, lease = 7 WHERE state <> 0`))
 
+		s = siteOn(t, store)
 		_, handled := journalsIn(t.TempDir())
 		check.Must(actors.Handle(s.System, "entries", handled.add))
 		waitUntil(t, "the queue to empty", s.drained)
@@ -34,7 +37,7 @@ func TestKeyGoesOnWhenItsLastRowLeavesAsAnotherFallsDue(t *testing.T) {
 func TestASendWaitsBehindAllThatATransactionSentForItsKey(t *testing.T) {
 	t.Parallel()
 	onBothDatabases(t, func(t *testing.T, where string) {
-		const many = 1600 // they take four of the store's transactions to line up
+		const many = 600 // more than its owner keeps of one key
 		s := openSite(t, where)
 		sendMany := durable.Transactional(s.store, func(ctx context.Context, _ *sql.Tx, _ string) (err error) {
 			for n := 0; n < many && err == nil; n++ {
@@ -48,10 +51,10 @@ func TestASendWaitsBehindAllThatATransactionSentForItsKey(t *testing.T) {
 		check.OK(t, ref.Tell(ctx, "", actors.Confirm()))
 		patiently(t, func() (int, error) { return 0, actors.Send(ctx, s.System, echo{"a", many}, actors.ID("last")) })
 
-		var inFront int
-		check.OK(t, s.store.DB().QueryRowContext(ctx, `SELECT count(*) FROM mailroom_messages
-			WHERE line IS NOT NULL AND seq < (SELECT seq FROM mailroom_messages WHERE body = $1)`, []byte(`{"Key":"a","N":1600}`)).Scan(&inFront))
-		check.Equal(t, inFront, many)
+		var handled check.Log[int]
+		check.Must(actors.Handle(s.System, "echoes", func(_ context.Context, e echo) error { handled.Add(e.N); return nil }))
+		waitUntil(t, "the queue to empty", s.drained)
+		check.Equal(t, handled.All(), upTo(many+1))
 	})
 }
 
@@ -65,8 +68,8 @@ func TestASubscriptionThatWasHalfDeletedStillRuns(t *testing.T) {
 	// A deletion takes 10,000 rows at a time. From either end, its second step fails.
 	check.Must(s.store.DB().ExecContext(t.Context(), `
 		WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < 20100)
-		INSERT INTO mailroom_messages (queue, state, priority, line, created, due, envelope, body)
-		SELECT queue, state, priority, line, created, due, envelope, body FROM copies, (SELECT * FROM mailroom_messages WHERE seq = 2);
+		INSERT INTO mailroom_messages (queue, state, priority, key_hash, created, due, envelope, body)
+		SELECT queue, state, priority, key_hash, created, due, envelope, body FROM copies, (SELECT * FROM mailroom_messages WHERE seq = 2);
 		CREATE TRIGGER halt BEFORE DELETE ON mailroom_messages WHEN old.seq = 10050 BEGIN SELECT raise(ABORT, 'halted'); END`))
 	check.Says(t, s.store.DeleteSubscription(t.Context(), "s"), "halted")
 

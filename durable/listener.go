@@ -17,94 +17,79 @@ func (s *Store) Listen(ctx context.Context, e transport.Endpoint, consumer trans
 	if e.NoDuplicates {
 		return nil, sentinel.Unsupportedf("NoDuplicates cannot see the messages that wait in a store; send them with actors.ID, or use Distinct")
 	}
-	l := &listener{store: s, endpoint: e, consumer: consumer, sources: map[string]*source{}}
-	if e.Keyed && storable(e.Name) {
-		l.home = newHome(s, e.Name, consumer)
+	l := &listener{store: s, endpoint: e, consumer: consumer}
+	if err := l.SetTypes(ctx, e.Types); err != nil {
+		l.Close(nil)
+		return nil, err
 	}
-	return l, l.SetTypes(ctx, e.Types)
+	return l, nil
 }
 
 type listener struct {
 	store    *Store
 	endpoint transport.Endpoint
 	consumer transport.Consumer
-	home     *home
-
-	// Guarded by the keeper's lock:
-	sources map[string]*source
-	closed  bool
+	sources  []*source // guarded by the keeper's lock
 }
 
 func (l *listener) SetTypes(ctx context.Context, types []string) error {
-	e, k := l.endpoint, &l.store.keeper
+	e := l.endpoint
 	if slices.ContainsFunc(append([]string{e.Name}, types...), func(name string) bool { return !storable(name) }) {
 		return invalidf("the names of an actor and its types must be 1 to 500 bytes of text")
 	}
-	var queues []string
-	var in *intake
 	if e.Kind == transport.Handler {
 		for _, typ := range l.store.withAliases(types) {
-			queues = append(queues, handlerPrefix+typ)
+			l.consume(handlerPrefix+typ, nil)
 		}
-	} else {
-		queues, in = []string{subscriptionPrefix + e.Name}, &intake{name: e.Name, general: e.General, types: l.store.withAliases(types)}
-		err := l.store.do(ctx, func(t *txn) {
-			for _, typ := range types {
-				t.exec(`INSERT INTO @subscriptions (type, name) VALUES (?, ?) ON CONFLICT DO NOTHING`, typ, e.Name)
+		return nil
+	}
+	// In this order, so that DeleteSubscription either finds it running, or comes before it is recorded.
+	l.consume(subscriptionPrefix+e.Name, &intake{subscription: e.Name, general: e.General, types: l.store.withAliases(types)})
+	return l.store.do(ctx, func(t *txn) {
+		for _, typ := range types {
+			t.run(`INSERT INTO @subscriptions (type, name) VALUES (?, ?) ON CONFLICT DO NOTHING`, typ, e.Name)
+		}
+	})
+}
+
+// consume gives each queue a source, but those of an Entities one for all, so that a key's commands keep their order.
+func (l *listener) consume(queue string, in *intake) {
+	e, k := l.endpoint, &l.store.keeper
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, s := range l.sources {
+		if isKnown := slices.Contains(s.wanted, queue); isKnown || e.Keyed {
+			if s.setIntake(in); !isKnown {
+				s.wanted = append(slices.Clip(s.wanted), queue)
 			}
-			t.addTaker(in)
-		})
-		if err != nil {
-			return err
+			return
 		}
 	}
-	if l.home != nil {
-		l.home.setQueues(queues)
+	s := &source{wanted: []string{queue}, intake: in, base: 2 * min(e.AtOnce, maxAhead), most: e.Prefetch}
+	if e.Keyed {
+		s.tenure = &tenure{name: e.Name, entities: l.consumer, onFree: k.wantSync}
+	} else {
+		s.isFallback = e.General && e.Kind == transport.Handler
 	}
-	for _, queue := range queues {
-		s := &source{queue: queue, intake: in, home: l.home, base: 2 * min(e.AtOnce, maxAhead), most: e.Prefetch, fallback: e.General && e.Kind == transport.Handler}
-		if e.Delayed {
-			s.base += maxAhead // they wait in the mailbox
-		}
-		s.deliver = func(ctx context.Context, h *hold) (transport.Held, error) {
-			return l.consumer.Deliver(ctx, h.message(), h, transport.Block)
-		}
-		k.mu.Lock()
-		known := l.sources[queue]
-		if known == nil {
-			l.sources[queue] = s
-		} else {
-			known.intake = in
-		}
-		k.mu.Unlock()
-		if known == nil {
-			k.consume(s)
-		} else {
-			k.hear() // rows may have been set aside for its new types
-		}
+	if e.Delayed {
+		s.base += maxAhead // they wait in the mailbox
 	}
-	return nil
+	s.deliver = func(ctx context.Context, h *hold) (transport.Held, error) {
+		return l.consumer.Deliver(ctx, h.message(), h, transport.Block)
+	}
+	l.sources = append(l.sources, s)
+	k.add(s)
 }
 
-func (l *listener) Close(*transport.RemoteError) {
-	if l.Withdraw(context.Background(), false); l.home != nil {
-		l.store.keeper.mu.Lock()
-		defer l.store.keeper.mu.Unlock()
-		l.home.close()
-	}
-}
+func (l *listener) Close(*transport.RemoteError) { l.close((*source).stop) }
 
-func (l *listener) Withdraw(context.Context, bool) {
+func (l *listener) Withdraw(context.Context, bool) { l.close((*source).close) }
+
+func (l *listener) close(how func(*source)) {
 	k := &l.store.keeper
 	k.mu.Lock()
-	wasOpen := !l.closed
-	l.closed = true
+	defer k.mu.Unlock()
 	for _, s := range l.sources {
-		s.closed = true
-	}
-	broadcast(&k.changed)
-	k.mu.Unlock()
-	if wasOpen && l.endpoint.Kind == transport.Subscription {
-		k.later(func(t *txn) { t.removeTaker(l.endpoint.Name) })
+		how(s)
 	}
 }

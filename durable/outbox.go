@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"database/sql"
-	"time"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/transport"
@@ -43,7 +42,7 @@ func (s *Store) post(ctx context.Context, tx Tx, kind transport.Kind, msg any, o
 	})
 }
 
-// prepareForOutbox gives keep each of a message's parcels, and whether a store or broker carries its type.
+// prepareForOutbox gives keep a message's parcel, and whether a store or broker carries its type.
 func (s *Store) prepareForOutbox(ctx context.Context, kind transport.Kind, msg any, opts []actors.SendOption,
 	keep func(ctx context.Context, p *parcel, carried bool) error,
 ) error {
@@ -60,12 +59,9 @@ func (s *Store) prepareForOutbox(ctx context.Context, kind transport.Kind, msg a
 		if m.Payload, err = a.conn.Encode(m.Value, true); err != nil {
 			return err
 		}
-		for _, p := range s.address(a, newParcel(&m, to), m.Value, via != nil) {
-			if err := keep(ctx, p, via != nil); err != nil {
-				return err
-			}
-		}
-		return nil
+		p := newParcel(&m, to)
+		p.stored.Recipients = s.recipientsFor(a, m.Value, to)
+		return keep(ctx, p, via != nil)
 	})
 }
 
@@ -74,9 +70,6 @@ func (s *Store) prepareForOutbox(ctx context.Context, kind transport.Kind, msg a
 func (s *Store) stage(ctx context.Context, tx *sql.Tx, p *parcel) error {
 	if p.want() != transport.Nothing && !p.isFuture() {
 		return errAwaitedInTx
-	}
-	if p.keyed() {
-		s.keeper.stagedKeys.Store(true)
 	}
 	var err error
 	queues := p.queues(func(typ string) (queues []string) {
@@ -119,34 +112,28 @@ func (s *Store) firstInTx(ctx context.Context, tx *sql.Tx, queue string, p *parc
 	if err != nil || known {
 		return false, unavailable(err)
 	}
-	return changes(tx.ExecContext(ctx, s.sql(firstSight), id, after(now, window), now))
+	return s.firstSightIn(ctx, tx, id, window)
 }
 
-// insertInTx writes a row that is due at once, or at the parcel's time. It takes
-// its place in line only then, so the user's transaction does not hold the store's lock.
+// insertInTx reads the clock in its statement, since a second connection might never be free.
 func (s *Store) insertInTx(ctx context.Context, tx Tx, queue string, p *parcel) error {
-	e, ticket := p.stored.GetEnvelope(), []byte(nil)
+	var ticket []byte
 	if p.isFuture() {
-		ticket = futureTicket(e.GetId())
+		ticket = futureTicket(p.stored.GetEnvelope().GetId())
 	}
-	// The statement reads the clock: a second connection might never be free.
-	now := cmp.Or(s.dialect.Now, "SELECT CAST(? AS BIGINT)")
-	args := []any{queue, p.priority(), orNull(ticket)}
-	clock := []any{time.Now().UnixMicro()}
-	if s.dialect.Now != "" {
-		clock = nil
+	due := sqlf(`clock + ?`, p.wait.Microseconds())
+	if !p.at.IsZero() {
+		due = sqlf(`CAST(? AS BIGINT)`, p.at.UnixMicro())
 	}
-	due := "0" // so that rows which are due at once keep the order of their writing
-	switch {
-	case !p.at.IsZero():
-		due = "CASE WHEN (" + now + ") < ? THEN CAST(? AS BIGINT) ELSE 0 END"
-		args = append(append(args, clock...), p.at.UnixMicro(), p.at.UnixMicro())
-	case p.wait > 0:
-		due = "(" + now + ") + ?"
-		args = append(append(args, clock...), p.wait.Microseconds())
+	key := p.keyHash()
+	_, err := s.execIn(ctx, tx, sqlf(insertRows+`SELECT CAST(? AS TEXT), CASE WHEN ? > clock THEN 0 ELSE CAST(? AS INTEGER) END, CAST(? AS INTEGER),
+		nullif(CAST(? AS BIGINT), 0), CAST(? AS {bytes}), clock, ?, {txid}, CAST(? AS {bytes}), CAST(? AS {bytes}) FROM (SELECT {now} AS clock) AS given`,
+		queue, due, firstState(key), p.priority(), key, orNull(ticket), due, encode(p.stored), p.body))
+	if own := txOf(ctx, s); own != nil && Tx(own.Tx) == tx {
+		own.hasSends.Store(true)
+		return unavailable(err)
 	}
-	_, err := tx.ExecContext(ctx, s.sql(insertRows+"VALUES (?, 0, ?, NULL, ?, 0, "+due+", ?, ?)"), append(args, encode(p.stored), p.body)...)
-	if err == nil && s.dialect.Notify != "" {
+	if err == nil && s.dialect.Notify != "" { // nothing else will tell of the commit
 		_, err = tx.ExecContext(ctx, s.sql(s.dialect.Notify), s.prefix+"wake")
 	}
 	s.keeper.expectCommit()

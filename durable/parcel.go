@@ -81,7 +81,13 @@ func (p *parcel) isFuture() bool { return p.want() == transport.AnyReply }
 
 func (p *parcel) keyed() bool { return !p.isFuture() && len(p.stored.GetEnvelope().GetKey()) > 0 }
 
-func (p *parcel) needsLock() bool { return p.dedup || p.keyed() }
+// keyHash returns 0 for one with no key.
+func (p *parcel) keyHash() int64 {
+	if !p.keyed() {
+		return 0
+	}
+	return hashKey(p.stored.GetEnvelope().GetKey())
+}
 
 func encode(m proto.Message) []byte {
 	data, _ := proto.Marshal(m) // it fails only for a string that is not UTF-8, and those are refused at the door

@@ -8,7 +8,7 @@ import (
 	"github.com/mailroom/mailroom/transport"
 )
 
-// A parked message keeps its row at the head of its line, so that its key waits
+// A parked message keeps its row, which blocks its line, so that its key waits
 // on every node and through a restart. The row's ticket names its letter.
 
 func parkedTicket(serial string) []byte { return digest("parked", []byte(serial)) }
@@ -29,12 +29,17 @@ func (s letters) Park(ctx context.Context, l actors.DeadLetter) (bool, error) {
 	err = s.put(ctx, []actors.DeadLetter{l}, func(t *txn) {
 		e := ending{queue: queue, result: result}
 		var envelope []byte
-		t.query(`SELECT seq, ticket, envelope FROM @messages WHERE queue = ? AND line = ? ORDER BY seq LIMIT 1`,
-			[]any{queue, digest(queue, []byte(l.Key))}, func(scan scanner) { scan(&e.seq, &e.ticket, &envelope) })
+		key := hashKey([]byte(l.Key))
+		firsts := sqlf(`SELECT seq FROM @blocks WHERE key_hash = ? UNION ALL SELECT seq FROM @messages WHERE holder = ? AND holder <> 0 AND key_hash + 0 = ?`,
+			key, t.claims.id, key)
+		t.send(sqlf(`SELECT seq, ticket, envelope FROM @messages WHERE seq ? AND queue || '' = ? ORDER BY seq LIMIT 1`, s.among(firsts), queue),
+			func(scan scanner) { scan(&e.seq, &e.ticket, &envelope) })
+		t.flush()
 		stored := decodeStored(envelope)
 		held = string(stored.GetEnvelope().GetId()) == l.ID &&
-			t.exec(`UPDATE @messages SET state = 7, lease = 0, ticket = ? WHERE seq = ? AND state IN (1, 2, 4, 5)`, parkedTicket(l.Serial), e.seq)
+			t.exec(`UPDATE @messages SET state = 7, lease = 0, holder = 0, ticket = ? WHERE seq = ? AND state IN (1, 2, 4, 5)`, parkedTicket(l.Serial), e.seq)
 		if held {
+			t.block(sqlf(`seq = ?`, e.seq))
 			e.forget, e.keepFor = identity(queue, stored.GetEnvelope()), keepFor(stored)
 			t.ended(e)
 		}
@@ -53,11 +58,12 @@ func (s letters) Resume(ctx context.Context, serial string) (bool, error) {
 		if e := stored.GetEnvelope(); e != nil {
 			e.Redelivered, e.Want, e.NanosLeft = true, wire.Envelope_Want(transport.Nothing), 0
 		}
-		held = t.exec(`UPDATE @messages SET state = 4, ticket = NULL, attempts = 0, crashes = 0, retry_at = 0, envelope = ? WHERE ticket = ?`,
+		held = t.exec(`UPDATE @messages SET state = 4, ticket = NULL, attempts = 0, crashes = 0, written = {txid}, envelope = ? WHERE ticket = ?`,
 			encode(stored), parkedTicket(serial))
 		if held {
 			t.exec(`DELETE FROM @letters WHERE serial = ?`, []byte(serial))
 			t.touch(queue)
+			t.others = true
 		}
 	})
 	return err == nil && held, err
@@ -65,7 +71,7 @@ func (s letters) Resume(ctx context.Context, serial string) (bool, error) {
 
 // dropParked deletes a letter's row, if it has one, and moves its line on.
 func (t *txn) dropParked(serial string) {
-	var e ending
-	t.query(`DELETE FROM @messages WHERE ticket = ? RETURNING queue, line`, []any{parkedTicket(serial)}, func(scan scanner) { scan(&e.queue, &e.line) })
-	t.ended(e)
+	var seqs []int64
+	t.query(`DELETE FROM @messages WHERE ticket = ? RETURNING seq`, []any{parkedTicket(serial)}, collect(&seqs))
+	t.unblock(seqs)
 }

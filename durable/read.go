@@ -9,17 +9,22 @@ import (
 type scanner func(into ...any)
 
 // collect reads rows of one column into a list.
-func collect(list *[]string) func(scanner) {
+func collect[V any](list *[]V) func(scanner) {
 	return func(scan scanner) {
-		var text string
-		scan(&text)
-		*list = append(*list, text)
+		var value V
+		scan(&value)
+		*list = append(*list, value)
 	}
 }
 
 // read runs a query outside a transaction.
 func (s *Store) read(ctx context.Context, text string, args []any, each func(scanner)) error {
 	return unavailable(readRows(each)(s.db.QueryContext(ctx, s.sql(text), s.withTime(text, args, time.Now().UnixMicro())...)))
+}
+
+// execIn runs a statement in a transaction that is not the keeper's.
+func (s *Store) execIn(ctx context.Context, tx Tx, q query) (sql.Result, error) {
+	return tx.ExecContext(ctx, s.sql(q.text), s.withTime(q.text, q.args, time.Now().UnixMicro())...)
 }
 
 func readRows(each func(scanner)) func(*sql.Rows, error) error {

@@ -1,12 +1,10 @@
 package durable
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"google.golang.org/protobuf/proto"
 
@@ -60,37 +58,19 @@ func (s *Store) named(found []router.Recipient, kind transport.Kind) (list []*wi
 	return list
 }
 
-// address records whom a new message is for, and returns its parcels.
-//
-// A relay of the first release reads no recipients, but it does keep to a row's Target. So where that
-// can name each recipient, each gets a row of its own. Any other row has an audience for such a relay.
-func (s *Store) address(a *attachment, p *parcel, value any, isCarried bool) []*parcel {
-	to := p.stored.GetTarget().Address()
-	found, _ := a.conn.Recipients(value, *to) // the relay will meet the same error, or know better
-	list := s.named(found, to.Kind)
-	if len(list) == 0 || len(list) == 1 && isStore(list[0]) {
-		return []*parcel{p}
+// recipientsFor returns whom a new message is for, or nil if a relay is to decide.
+func (s *Store) recipientsFor(a *attachment, value any, to transport.Address) []*wire.Recipient {
+	found, _ := a.conn.Recipients(value, to) // the relay will meet the same error, or know better
+	if list := s.named(found, to.Kind); len(list) != 1 || !isStore(list[0]) {
+		return list
 	}
-	p.stored.Recipients = list
-	if to.Kind == transport.Handler || to.Name != "" {
-		return []*parcel{p}
-	} else if isCarried || slices.ContainsFunc(found, func(r router.Recipient) bool { return r.IsCopy || r.IsEveryNode }) {
-		p.stored.Audience, p.stored.Writer = uint32(a.conn.Audience(value)), a.sys.ID()
-		return []*parcel{p}
-	}
-	parcels := make([]*parcel, len(list))
-	for i, r := range list {
-		own := *p
-		own.stored = onlyFor(p.stored, r)
-		parcels[i] = &own
-	}
-	return parcels
+	return nil
 }
 
 // onlyFor returns a copy of a row's envelope for one of its recipients.
 func onlyFor(stored *wire.Stored, r *wire.Recipient) *wire.Stored {
 	own := proto.CloneOf(stored)
-	own.Recipients, own.Audience, own.Writer = []*wire.Recipient{r}, 0, ""
+	own.Recipients, own.Audience = []*wire.Recipient{r}, 0
 	if r.GetKind() == wire.Recipient_SUBSCRIBER && own.GetTarget() != nil {
 		own.Target.Name = r.GetName()
 	}
@@ -119,7 +99,7 @@ func (r *relay) recipientsOf(c *consignment) ([]*wire.Recipient, error) {
 	return nil, fmt.Errorf("%w: nothing takes %s", actors.ErrNoHandler, c.m.Type)
 }
 
-// sort takes a row out of the first queue, for all of its recipients at once.
+// sort makes the rows that take the place of one in the first queue.
 func (r *relay) sort(ctx context.Context, c *consignment) error {
 	list, err := r.recipientsOf(c)
 	if err != nil {
@@ -144,59 +124,9 @@ func (r *relay) sort(ctx context.Context, c *consignment) error {
 		}
 		own := onlyFor(c.stored, to)
 		own.Optional, own.MayHaveRun, isKept = isKept && !isActor(to), c.m.Redelivered, true
-		rows = append(rows, row{queue: laneOf(to), state: ready, priority: c.priority, envelope: encode(own), body: c.body, parcel: &parcel{stored: own}}.placed())
+		rows = append(rows, row{queue: laneOf(to), priority: c.priority, key: c.key, envelope: encode(own), body: c.body, follows: c.fence})
 		r.lanes.expect(laneOf(to), c.m.Type)
 	}
-	return r.moves.commit(ctx, r.store, &move{from: ending{fence: c.fence, queue: outboxQueue, line: c.line}, to: rows})
-}
-
-// move is a held row, and those that take its place.
-type move struct {
-	from ending
-	to   []row
-	in   *txn // the latest that has made it
-}
-
-// moves is those that wait for a commit. The first to get into a transaction makes them all, so that they cost it one round trip.
-type moves struct {
-	mu      sync.Mutex
-	pending []*move
-}
-
-func (ms *moves) commit(ctx context.Context, s *Store, own *move) error {
-	ms.mu.Lock()
-	ms.pending = append(ms.pending, own)
-	ms.mu.Unlock()
-	defer func() {
-		ms.mu.Lock()
-		defer ms.mu.Unlock()
-		ms.pending = slices.DeleteFunc(ms.pending, func(m *move) bool { return m == own })
-	}()
-	return s.do(ctx, func(t *txn) {
-		if own.in == t { // only the keeper uses that field
-			return
-		}
-		ms.mu.Lock()
-		all := slices.Clone(ms.pending)
-		ms.mu.Unlock()
-		t.move(all)
-	})
-}
-
-// move passes over the rows that have lost their leases, or have moved already.
-func (t *txn) move(all []*move) {
-	slices.SortFunc(all, func(a, b *move) int { return cmp.Compare(a.from.seq, b.from.seq) })
-	endings := make([]ending, len(all))
-	for i, m := range all {
-		endings[i], m.in = m.from, t
-	}
-	deleted := t.finish(endings)
-	t.flush()
-	var rows []row
-	for _, m := range all {
-		if deleted[m.from.fence] {
-			rows = append(rows, m.to...)
-		}
-	}
-	t.addRows(rows)
+	c.next = rows
+	return nil
 }

@@ -33,7 +33,6 @@ const (
 type relay struct {
 	store *Store
 	lanes lanes
-	moves moves
 
 	claiming, toBrokers       context.Context
 	stopClaiming, stopBrokers context.CancelFunc
@@ -57,9 +56,7 @@ func newRelay(s *Store) *relay {
 }
 
 func (r *relay) start() {
-	first := r.sourceOf(outboxQueue)
-	first.interrupt = r.stopClaiming
-	r.store.keeper.consume(first)
+	r.store.keeper.consume(r.sourceOf(outboxQueue))
 	r.store.tasks.Go(func() { r.lanes.watch(r.claiming) })
 }
 
@@ -68,19 +65,20 @@ func (r *relay) start() {
 func (r *relay) drain(ctx context.Context) error {
 	defer r.stopBrokers()
 	k := &r.store.keeper
-	err := k.stopClaiming(ctx)
+	k.stopClaiming()
+	r.stopClaiming()
 	<-r.lanes.done
 	ctx, cancel := context.WithTimeout(ctx, confirmLimit)
 	defer cancel()
 	_ = k.await(ctx, func() bool { // what is not confirmed stays in the outbox
-		for _, s := range k.sources {
-			if strings.HasPrefix(s.queue, carrierLane) && len(s.holds) > 0 {
+		for s := range k.sources {
+			if strings.HasPrefix(s.wanted[0], carrierLane) && len(s.holds) > 0 {
 				return false
 			}
 		}
 		return true
 	})
-	return err
+	return nil
 }
 
 func (r *relay) sourceOf(queue string) *source {
@@ -90,7 +88,7 @@ func (r *relay) sourceOf(queue string) *source {
 	} else if strings.HasPrefix(queue, carrierLane) {
 		parent = r.toBrokers
 	}
-	return &source{queue: queue, base: relayAtOnce, deliver: func(_ context.Context, h *hold) (transport.Held, error) {
+	return &source{wanted: []string{queue}, base: relayAtOnce, deliver: func(_ context.Context, h *hold) (transport.Held, error) {
 		// A deadline, or the wait for its handlers would have the usual 10 s.
 		ctx, cancel := context.WithTimeout(parent, century)
 		r.store.tasks.Go(func() {
@@ -119,6 +117,7 @@ type consignment struct {
 	m          *transport.Message
 	to         transport.Address
 	isHopeless bool
+	next       []row // which take its place
 }
 
 func (r *relay) consign(h *hold) *consignment {
@@ -176,13 +175,13 @@ func (r *relay) conclude(ctx context.Context, c *consignment, err error) {
 	}
 	// An operator can mend a broker's set-up, so that is no fault of the message.
 	isHopeless := c.isHopeless || (errors.Is(err, actors.ErrInvalid) || errors.Is(err, actors.ErrTooLarge)) && !errors.Is(err, transport.ErrSetUp)
-	queue := c.source.queue
+	queue := c.queue
 	if queue != outboxQueue && errors.Is(err, actors.ErrOutcomeUnknown) && !c.stored.GetMayHaveRun() {
 		r.markMayHaveRun(c)
 	}
 	switch retry, isRetry := errors.AsType[*router.RetryError](err); {
 	case err == nil, isHopeless && r.deadLetter(ctx, &c.to, c.m, err) == nil:
-		_ = c.Settle(ctx, transport.Result{})
+		c.report(outcome{ending: c.endingOf(transport.Result{}), next: c.next})
 	case r.store.ctx.Err() != nil: // it is as if this node had died
 	case isRetry:
 		_, _ = c.Defer(ctx, retry.At, retry.Attempts)
@@ -224,7 +223,7 @@ func (r *relay) noteStall(c *consignment, err error) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.stalled[c.m.Type+"\x00"+c.source.queue] = stalledRow{c.seq, err}
+	r.stalled[c.m.Type+"\x00"+c.queue] = stalledRow{c.seq, err}
 }
 
 // stalledRows returns the causes of the stalled rows that no node has relayed since.

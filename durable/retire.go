@@ -61,10 +61,10 @@ func (s *Store) retireSubscriber(ctx context.Context, name string, typ ...string
 	runsHere := slices.ContainsFunc(own, func(taken string) bool { return typ == nil || taken == typ[0] })
 	var isRunning, isStored bool
 	err := s.do(ctx, func(t *txn) {
-		isRunning = runsHere || t.hasTaker(name, typ...) ||
-			t.has(`SELECT 1 FROM @homes WHERE queue LIKE ? AND expires > ? AND holder <> ?`, takerKey(laneTaker(lane), typ...)+"%", t.now, s.holder)
-		isStored = isRunning && storable(name) && t.has(`SELECT 1 FROM @subscriptions WHERE name = ?
-			UNION ALL SELECT 1 FROM @messages WHERE queue = ? AND state = 4 LIMIT 1`, name, subscriptionPrefix+name)
+		live := t.liveMembers()
+		isRunning = runsHere || live.runs(subscriptionPrefix+name, typ...) ||
+			slices.DeleteFunc(live, func(m member) bool { return m.session == t.claims.id }).runs(lane, typ...)
+		isStored = isRunning && storable(name) && (t.has(`SELECT 1 FROM @subscriptions WHERE name = ?`, name) || t.hasWork(subscriptionPrefix+name))
 	})
 	switch {
 	case err != nil || isStored:
@@ -134,7 +134,7 @@ func (s *Store) revise(ctx context.Context, condition, queue string, judge func(
 				for seq, envelope := range envelopes {
 					t.exec(`UPDATE @messages SET envelope = ? WHERE seq = ?`, envelope, seq)
 				}
-				t.drop(seqs)
+				t.cancel(sqlf(`seq ? AND state <> 7`, s.amongNumbers(seqs)), 0) // a parked row goes with its dead letter
 			})
 		}
 		if err != nil {
@@ -150,7 +150,7 @@ func (s *Store) revise(ctx context.Context, condition, queue string, judge func(
 func (s *Store) stopCollecting(ctx context.Context, subscription, wireName string) error {
 	taken := false
 	err := s.do(ctx, func(t *txn) {
-		taken = t.hasTaker(subscription, wireName)
+		taken = t.liveMembers().runs(subscriptionPrefix+subscription, wireName)
 		if !taken {
 			t.exec(`DELETE FROM @subscriptions WHERE type = ? AND name = ?`, wireName, subscription)
 		}
@@ -159,18 +159,4 @@ func (s *Store) stopCollecting(ctx context.Context, subscription, wireName strin
 		return errStillTaken(subscription, wireName)
 	}
 	return err
-}
-
-// drop cancels rows, and moves their lines on. A parked row goes with its dead letter.
-func (t *txn) drop(seqs []int64) {
-	for _, seq := range seqs {
-		e := ending{result: &wire.Ending{Cancelled: true}}
-		var envelope []byte
-		t.query(`DELETE FROM @messages WHERE seq = ? AND state NOT IN (3, 7) RETURNING queue, line, ticket, envelope`, []any{seq}, func(scan scanner) {
-			scan(&e.queue, &e.line, &e.ticket, &envelope)
-			stored := decodeStored(envelope)
-			e.forget, e.keepFor = identity(e.queue, stored.GetEnvelope()), keepFor(stored)
-		})
-		t.ended(e)
-	}
 }

@@ -14,22 +14,23 @@ import (
 type plan struct {
 	writes   []*write
 	outcomes []outcome
-	renewals []*hold
+	checks   []*hold // whose rows may have been cancelled
 	claims   []*claim
-	room     map[string]int // see [news]
+	claimant claimant
+	own      map[string]appetite // see [news]
 
 	waiters uint64 // see [waiters.soFar]
 
-	look, clean bool
-	isDue       bool // a timer is, as far as the last round could tell
+	look, renews, announces bool
+	isDue                   bool      // a timer is, as far as the last round could tell
+	cleaning                *cleaning // if it cleans up
 
 	// What came of it:
-	deleted, renewed map[fence]bool
-	news             news
-	due              time.Duration // until the next timer, if timed
-	waited           time.Duration // for the lock, before any lease was taken
-	timed, unclean   bool
-	putOff           bool // its parcels were not inserted, and go in the next
+	deleted, held map[fence]bool
+	isRenewed     bool
+	outlook       *outlook
+	snapshot      snapshot
+	news          news
 }
 
 func (k *keeper) round() (*plan, error) {
@@ -43,12 +44,16 @@ func (k *keeper) round() (*plan, error) {
 	if p.needed() {
 		var last *txn
 		if err = k.transact(&k.writer, func(t *txn) { last = t; k.execute(t, p) }); err == nil {
-			p.waited = last.waited
+			p.snapshot, p.news = last.snapshot, last.news
 		}
 	}
 	release()
 	k.answer(p, err)
-	k.conclude(p, start, err)
+	if err != nil {
+		k.undo(p, err)
+	} else {
+		k.conclude(p, start)
+	}
 	return p, err
 }
 
@@ -79,12 +84,9 @@ func (k *keeper) answer(p *plan, err error) {
 	}
 	var again, told []*write
 	for _, w := range p.writes {
-		switch {
-		case err == nil && p.putOff && w.parcel != nil:
-			again = append(again, w)
-		case isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown):
+		if isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown) {
 			w.company, again = len(p.writes)/2, append(again, w)
-		default:
+		} else {
 			told = append(told, w)
 		}
 	}
@@ -108,132 +110,157 @@ func (p *plan) parcels() (parcels []*parcel) {
 }
 
 func (p *plan) needed() bool {
-	return len(p.writes)+len(p.outcomes)+len(p.renewals) > 0 || p.look || p.clean ||
-		slices.ContainsFunc(p.claims, func(c *claim) bool { return c.isHungry })
+	return len(p.writes)+len(p.outcomes)+len(p.checks) > 0 || p.look || p.renews || p.announces || p.cleaning != nil ||
+		slices.ContainsFunc(p.claims, (*claim).isNeeded)
 }
 
-func (p *plan) needsLock() bool {
-	return slices.ContainsFunc(p.writes, func(w *write) bool { return w.parcel == nil || w.parcel.needsLock() }) ||
-		slices.ContainsFunc(p.outcomes, func(o outcome) bool { return o.ending != nil && o.ending.needsLock() })
-}
-
+// plan takes only outcomes and a renewal while the members are out of date.
 func (k *keeper) plan(now time.Time) *plan {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	p := &plan{room: map[string]int{}, isDue: !now.Before(k.nextDue), clean: !now.Before(k.nextClean)}
-	p.look = k.look || p.isDue || !now.Before(k.nextPoll)
-	p.writes = k.takeWrites(func(*write) bool { return !k.owesRound })
-	k.owesRound = false
-	p.outcomes, k.outcomes = k.outcomes, nil
-	for _, s := range k.sources {
-		if k.renew {
-			p.renewals = s.appendHolds(p.renewals)
-		}
-		if c := s.prepare(p, now); c != nil && !k.draining {
-			p.claims = append(p.claims, c)
-			if !c.isCareful {
-				p.room[s.queue] = c.room
-			}
+	p := &plan{claimant: claimant{k.session.pass, randomID()}, own: map[string]appetite{}}
+	p.renews = k.session.id != 0 && !k.session.isLost && k.session.validUntil.Sub(now) < k.store.lease*3/4
+	p.outcomes, k.outcomes, k.inRound = k.outcomes, nil, true
+	for _, o := range p.outcomes {
+		if o.hold.leaveLine(o.ending != nil); o.ending != nil {
+			o.ending.mayBlock = o.hold.isBlocking
 		}
 	}
-	if k.look, k.renew, k.inRound = false, false, true; len(k.writes) > 0 {
+	if k.needsSync.Load() {
+		k.poke()
+		return p
+	}
+	p.isDue, p.announces = !now.Before(k.nextDue), k.owesNotice
+	p.look = k.look || p.isDue || !now.Before(k.nextPoll)
+	if !now.Before(k.nextClean) {
+		p.cleaning = new(k.cleaned)
+	}
+	if k.check {
+		p.checks = k.allHolds()
+	}
+	p.writes = k.takeWrites(func(*write) bool { return !k.owesRound })
+	for s := range k.sources {
+		if c := s.prepare(p, now); c != nil {
+			p.claims = append(p.claims, c)
+			s.noteAppetite(p.own, c.room-len(c.turns))
+		}
+	}
+	if k.look, k.check, k.owesRound, k.owesNotice = false, false, false, false; len(k.writes) > 0 {
 		k.poke()
 	}
 	return p
 }
 
-// execute waits for an answer only where it must, and then before it takes the lock if it can. So
-// a round of sends to handlers, outcomes and claims is one round trip, and holds the lock for none.
+// execute waits for an answer only where it must, and then before it takes a lock that other
+// nodes need. So a round of sends to handlers, outcomes and claims is one round trip.
 func (k *keeper) execute(t *txn, p *plan) {
-	parcels, next := p.parcels(), never
-	mayOvertake := k.stagedKeys.Load() && slices.ContainsFunc(parcels, (*parcel).keyed)
-	needsClock := slices.ContainsFunc(p.writes, func(w *write) bool { return w.work != nil }) ||
-		slices.ContainsFunc(parcels, (*parcel).isForLater) || !t.isPipelined()
-	t.room = p.room
-	t.findSubscribers(parcels)
-	if p.isDue || mayOvertake || p.look && needsClock {
-		next = t.nextDue()
-	} else if needsClock {
-		t.readClock()
-	}
-	isDue := next <= t.now
-	if isDue || p.needsLock() {
-		t.lock() // first, so that no transaction waits for it while it has rows locked
-	}
-	late := mayOvertake && next == 0 // a handler's transaction has left rows that must join their lines first
-	if !late {
-		t.insert(parcels)
-	}
-	p.deleted = t.record(p.outcomes)
+	parcels := p.parcels()
+	hasChores := slices.ContainsFunc(p.writes, func(w *write) bool { return w.work != nil })
 	var commits []*commit
 	for _, w := range p.writes {
-		if w.work != nil {
-			w.work(t)
-		} else if w.commit != nil {
+		if w.commit != nil {
 			commits = append(commits, w.commit)
 		}
 	}
-	t.commitAll(commits)
-	p.renewed = fenced(t, p.renewals, `UPDATE @messages SET due = {now} + ?`, t.store.lease.Microseconds())
-	if isDue || t.timers && needsClock {
-		t.advance()
+	t.own, t.claims, t.others = p.own, p.claimant, p.announces
+	t.findSubscribers(parcels)
+	isDue := false
+	if needsClock := hasChores || slices.ContainsFunc(parcels, (*parcel).isForLater); p.isDue || p.look && needsClock {
+		o := t.lookAhead(k.timers)
+		t.flush()
+		isDue = o.next() <= t.now
+	} else if needsClock {
+		t.readClock()
 	}
-	if p.putOff = late && t.moreDue && t.nextDue() == 0; late && !p.putOff {
-		t.insert(parcels)
+	if t.claims.id != 0 && (p.renews || len(p.outcomes) > 0 || slices.ContainsFunc(p.claims, func(c *claim) bool { return c.room > 0 })) {
+		t.lock(sessionLock(t.claims.id))
 	}
-	for _, c := range p.claims {
-		if c.isHungry || t.queues[c.source.queue] > 0 {
-			t.claim(c)
+	if isDue || hasChores {
+		t.lock(choresLock)
+	}
+	if commits != nil {
+		t.lock(eventsLock)
+	}
+	if p.renews {
+		t.renew(t.claims.id, &p.isRenewed)
+	}
+	p.deleted = t.record(p.outcomes)
+	t.insert(parcels)
+	for _, w := range p.writes {
+		if w.work != nil {
+			w.work(t)
 		}
 	}
-	if p.timed = p.look || t.timers || late; p.timed {
-		t.askNextDue(func(due, now micros) {
-			p.due = time.Duration(min(max(due, now)-now, time.Hour.Microseconds())) * time.Microsecond
-		})
+	t.commitAll(commits)
+	if isDue || hasChores && t.timers {
+		t.advance(k.timers)
 	}
-	if p.clean {
-		t.cleanUp(&p.unclean)
+	p.held = t.findHeld(p.checks)
+	for _, c := range p.claims {
+		t.claim(c)
 	}
-	p.news = t.news
+	if p.look || t.timers {
+		p.outlook = t.lookAhead(k.timers)
+	}
+	if p.cleaning != nil {
+		t.cleanUp(p.cleaning)
+	}
 }
 
-// conclude acts on a round that has ended.
-func (k *keeper) conclude(p *plan, start time.Time, err error) {
+// undo follows a round that has failed. Unless the database refused it, what was read of that may no longer hold.
+func (k *keeper) undo(p *plan, err error) {
 	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.endRound()
+	k.outcomes = append(slices.DeleteFunc(p.outcomes, func(o outcome) bool { return o.hold.gone }), k.outcomes...)
+	k.check, k.owesNotice = k.check || len(p.checks) > 0, k.owesNotice || p.announces
+	if errors.Is(err, actors.ErrOutcomeUnknown) && slices.ContainsFunc(p.claims, func(c *claim) bool { return c.room > 0 }) {
+		k.session.doubtful = append(k.session.doubtful, p.claimant.lease)
+		k.wantSync()
+	} else if isOwnFault(err) {
+		for _, c := range p.claims {
+			c.undo()
+		}
+		return
+	}
+	k.timers = timerFront{}
+	for s := range k.sources {
+		s.forget()
+	}
+}
+
+// endRound needs the lock.
+func (k *keeper) endRound() {
 	k.inRound, k.soleWriterSince = false, time.Time{}
 	if k.isSoleWriter {
 		k.soleWriterSince = time.Now()
 	}
 	broadcast(&k.changed)
-	validUntil := start.Add(p.waited + k.store.lease) // a frozen node can make the wait for the lock long
-	if err == nil {
-		for _, h := range p.renewals {
-			h.validUntil = validUntil
-		}
-	}
-	if err != nil {
-		// Outcomes are tried again for as long as their leases last.
-		k.outcomes = append(slices.DeleteFunc(p.outcomes, func(o outcome) bool { return o.hold.gone }), k.outcomes...)
-		k.renew = k.renew || len(p.renewals) > 0
-		k.mu.Unlock()
-		return
-	}
+}
+
+// conclude acts on a round that has committed.
+func (k *keeper) conclude(p *plan, start time.Time) {
+	k.mu.Lock()
+	k.endRound()
 	if p.needed() {
-		k.isFar = k.store.dialect.Pipeline != nil && time.Since(start)-p.waited >= farRound
+		k.isFar = k.store.dialect.Pipeline != nil && time.Since(start) >= farRound
+	}
+	lost := slices.DeleteFunc(p.checks, func(h *hold) bool { return p.held[h.fence] })
+	if p.renews && !p.isRenewed {
+		lost = k.loseSession()
+	} else if p.renews && !k.session.isLost && k.session.extend(start, k.store.lease) {
+		k.wantSync() // for new leases
 	}
 	k.schedule(p, start)
 	for _, o := range p.outcomes {
 		o.hold.drop()
 	}
 	for _, c := range p.claims {
-		delete(p.news.queues, c.source.queue)
-		c.conclude(validUntil)
+		c.conclude(p.snapshot)
 	}
-	if k.noteReady(p.news) {
-		k.poke()
-	}
+	k.noteNews(p.news, p.claims)
 	k.mu.Unlock()
-	k.revoke(slices.DeleteFunc(p.renewals, func(h *hold) bool { return p.renewed[h.fence] }))
+	k.revoke(lost)
 	for _, o := range p.outcomes {
 		if e := o.ending; e != nil && e.ticket != nil && p.deleted[e.fence] {
 			k.store.waiters.tell(e.ticket, e.result, p.waiters)
@@ -244,27 +271,39 @@ func (k *keeper) conclude(p *plan, start time.Time, err error) {
 	}
 }
 
-// noteReady reports whether a source has room for rows that may be there. It needs the lock.
-func (k *keeper) noteReady(n news) (isHungry bool) {
-	for _, s := range k.sources {
-		s.maybe = s.maybe || n.queues[s.queue] > 0
-		isHungry = isHungry || s.maybe && s.roomAfter(0) > 0 && !k.draining
+// noteNews tells the sources that have not claimed since, and starts a round if any is hungry. It needs the lock.
+func (k *keeper) noteNews(n news, claims []*claim) {
+	for s := range k.sources {
+		if !slices.ContainsFunc(claims, func(c *claim) bool { return c.source == s }) {
+			for _, queue := range s.queues {
+				s.mayHave |= n.causeIn(queue, s.serving)
+			}
+		}
+		if s.isHungry() {
+			k.poke()
+		}
 	}
-	return isHungry
 }
 
 // schedule sets when the keeper wakes by itself.
 func (k *keeper) schedule(p *plan, start time.Time) {
-	if p.timed {
-		k.nextDue = start.Add(max(p.due, time.Millisecond))
-	}
 	if p.look {
 		k.nextPoll = start.Add(pollEvery)
+	}
+	if o := p.outlook; o != nil {
+		k.nextDue, k.timers = start.Add(max(o.until(o.next()), time.Millisecond)), timerFront{o.rows, p.snapshot}
+		if o.epoch != k.epoch || o.sessions <= o.now {
+			k.wantSync()
+		} else if end := time.Now().Add(o.until(o.sessions)); end.Before(k.nextPoll) {
+			k.nextPoll = end
+		}
 	}
 	if soon := start.Add(5 * time.Millisecond); start.Before(k.watchFor) && soon.Before(k.nextPoll) {
 		k.nextPoll = soon
 	}
-	if p.clean && !p.unclean {
-		k.nextClean = start.Add(cleanEvery)
+	if p.cleaning != nil {
+		if k.cleaned = *p.cleaning; !k.cleaned.isUnfinished {
+			k.nextClean = start.Add(cleanEvery)
+		}
 	}
 }

@@ -53,7 +53,7 @@ func Repeat[T any](ctx context.Context, store *Store, name string, timing Timing
 	})
 }
 
-// fireSchedules is called with the store's lock held. A tick's message and the
+// fireSchedules is called with the lock of chores held. A tick's message and the
 // schedule's next time are committed together.
 func (t *txn) fireSchedules() {
 	type tick struct {

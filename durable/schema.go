@@ -1,29 +1,24 @@
 package durable
 
-import (
-	"context"
-	"fmt"
-	"strings"
-)
-
 // The states of a row of messages. They are stored, and stand as digits in the
 // SQL, since a partial index is not used for a parameter.
 const (
 	scheduled = 0 // not yet in a queue; it goes to its target at due
 	waiting   = 1 // for its retry, at due
-	leased    = 2 // until due
-	committed = 3 // its handler's transaction has; until due, its worker will delete it
-	ready     = 4
+	leased    = 2 // to the session that is its holder
+	committed = 3 // its handler's transaction has, and its holder will delete it
+	ready     = 4 // for any node that takes it
 	suspect   = 5 // ready, but two workers died while they had it
-	behind    = 6 // an earlier row has its line
-	// 7 is a row that is a dead letter, and keeps its line until that is replayed or discarded.
+	inLine    = 6 // it has a key, whose owner leases it in its turn
+	// 7 is a row that is a dead letter, and blocks its line until that is replayed or discarded.
 )
 
-// migrations has the statements that make each version of the schema from the one
-// before. A version that has been released never changes. Times are Unix
-// microseconds by the store's clock, and blobs are in proto/mailroom/v1/store.proto.
-func migrations() [][]string {
-	return [][]string{{
+// migrations makes each version of the schema from the one before. A version that has been released
+// never changes. Times are Unix microseconds by the store's clock, and blobs are in proto/mailroom/v1/store.proto.
+func migrations() []func(*txn) { return []func(*txn){(*txn).createVersion1, (*txn).migrateToVersion2} }
+
+func (t *txn) createVersion1() {
+	t.execEach(
 		`CREATE TABLE @subscriptions (type TEXT NOT NULL, name TEXT NOT NULL, PRIMARY KEY (type, name))`,
 		`CREATE TABLE @messages (
 			seq {serial},
@@ -75,60 +70,39 @@ func migrations() [][]string {
 		`CREATE TABLE @snapshots (stream {bytes} PRIMARY KEY, version BIGINT NOT NULL, revision BIGINT NOT NULL, body {bytes})`,
 		`CREATE TABLE @sagas (id {bytes} PRIMARY KEY, version BIGINT NOT NULL, saga {bytes})`,
 		`CREATE TABLE @checkpoints (name TEXT PRIMARY KEY, turn BIGINT NOT NULL, held_until BIGINT NOT NULL, checkpoint {bytes})`,
-	}}
+	)
 }
 
-// The SQLSTATEs of a role that lacks a right, and of a change to a published table that has no primary key.
-const (
-	notAllowed        = "42501"
-	noReplicaIdentity = "55000"
-)
-
-// migrate tries to create before it looks, since a look alone could find another schema's tables on the search path.
-func (s *Store) migrate(ctx context.Context) error {
-	err := s.migrateAfter(ctx, `CREATE TABLE IF NOT EXISTS @schema (version INTEGER NOT NULL)`)
-	if sqlState(err) == noReplicaIdentity { // every other table has a primary key
-		err = s.migrateAfter(ctx, `ALTER TABLE @schema REPLICA IDENTITY FULL`)
-	}
-	if sqlState(err) != notAllowed {
-		return err
-	}
-	// PostgreSQL wants the right to create even for a table that exists.
-	if again := s.migrateAfter(ctx, ""); !strings.HasPrefix(sqlState(again), notAllowed[:2]) { // the class has missing tables too
-		return again
-	}
-	refusal := strings.TrimPrefix(err.Error(), ErrUnavailable.Error()+": ") // since waiting will not help
-	return invalidf("this role may not create, migrate or read the %s tables; open the store once as a role that may, "+
-		"and grant this one SELECT, INSERT, UPDATE and DELETE on them: %s", s.prefix, refusal)
-}
-
-// migrateAfter starts with a statement, unless that is empty. It holds the store's
-// lock throughout, so nodes that start together take turns.
-func (s *Store) migrateAfter(ctx context.Context, first string) error {
-	w := &writer{store: s}
-	defer w.disconnect()
-	steps, version, hasVersion := migrations(), 0, false
-	err := w.transact(ctx, func(t *txn) {
-		if t.lock(); first != "" {
-			t.execOnce(first)
-		}
-		t.query(`SELECT version FROM @schema`, nil, func(scan scanner) { scan(&version); hasVersion = true })
-		if version >= len(steps) {
-			return
-		}
-		if hasVersion { // before the steps, so that no long migration is undone for want of a replica identity
-			t.exec(`UPDATE @schema SET version = ?`, len(steps))
-		} else {
-			t.exec(`INSERT INTO @schema VALUES (?)`, len(steps))
-		}
-		for _, step := range steps[version:] {
-			for _, statement := range step {
-				t.execOnce(statement)
-			}
-		}
-	})
-	if err == nil && version > len(steps) {
-		return fmt.Errorf("%w: the %s tables are at version %d, and it knows up to %d; upgrade it", ErrNewerSchema, s.prefix, version, len(steps))
-	}
-	return err
+// migrateToVersion2 drops the column line and the table homes, so a node of version 1 can neither send nor claim.
+func (t *txn) migrateToVersion2() {
+	t.execEach(
+		`DROP INDEX @messages_line`,
+		`DROP INDEX @messages_due`,
+		`ALTER TABLE @messages ADD COLUMN key_hash BIGINT`,
+		`ALTER TABLE @messages ADD COLUMN holder BIGINT NOT NULL DEFAULT 0`,
+		`ALTER TABLE @messages ADD COLUMN written BIGINT NOT NULL DEFAULT 0`,
+		`ALTER TABLE @messages ADD COLUMN flow_key {bytes}`,
+		`ALTER TABLE @results ADD COLUMN written BIGINT NOT NULL DEFAULT 0`,
+		`CREATE TABLE @epoch (id INTEGER PRIMARY KEY, latest BIGINT NOT NULL)`,
+		`CREATE TABLE @sessions (id BIGINT PRIMARY KEY, turn BIGINT NOT NULL, expires BIGINT NOT NULL)`,
+		`CREATE TABLE @members (id BIGINT PRIMARY KEY, session BIGINT NOT NULL, shards BIGINT NOT NULL, member {bytes} NOT NULL)`,
+		`CREATE TABLE @blocks (seq BIGINT PRIMARY KEY, queue TEXT NOT NULL, key_hash BIGINT NOT NULL, is_watched INTEGER NOT NULL)`,
+		`CREATE TABLE @entities (name TEXT NOT NULL, key_digest {bytes} NOT NULL, version BIGINT NOT NULL, entity {bytes} NOT NULL, PRIMARY KEY (name, key_digest))`,
+		`CREATE TABLE @controls (name TEXT PRIMARY KEY, version BIGINT NOT NULL, control {bytes})`,
+	)
+	t.convertMessages()
+	t.execEach(
+		`DROP TABLE @homes`,
+		`ALTER TABLE @messages DROP COLUMN line`,
+		`ALTER TABLE @messages DROP COLUMN retry_at`,
+		`CREATE INDEX @messages_due ON @messages (due, seq) WHERE state < 2`,
+		`CREATE INDEX @messages_held ON @messages (holder) WHERE holder <> 0`,
+		`CREATE INDEX @messages_in_line ON @messages (queue, seq) WHERE state = 6`,
+		`CREATE INDEX @messages_line ON @messages (key_hash, queue, seq) WHERE state = 6 AND key_hash IS NOT NULL`,
+		`CREATE INDEX @messages_written ON @messages (queue, written) WHERE written > 0`,
+		`CREATE INDEX @messages_timed ON @messages (written) WHERE written > 0 AND state + 0 < 2`,
+		`CREATE INDEX @results_written ON @results (written) WHERE written > 0`,
+		`CREATE INDEX @blocks_line ON @blocks (key_hash)`,
+		`CREATE INDEX @blocks_watched ON @blocks (queue) WHERE is_watched = 1`,
+	)
 }

@@ -91,15 +91,6 @@ func (t *txn) askWith(statement string, args []any, word, sql string, values []a
 	t.ask(before+sql+after, slices.Concat(args[:at], values, args[at:]), each)
 }
 
-// among follows a column, and says that it is in a query's result. PostgreSQL must look each
-// up: a queue's size changes too quickly for the statistics by which it would plan a join.
-func (t *txn) among(query string) string {
-	if t.isPipelined() {
-		return "= ANY(ARRAY(" + query + "))"
-	}
-	return "IN (" + query + ")"
-}
-
 // inChunks calls use with a few items at a time, and a list of so many marks.
 // There are only three sizes, so that the statements can be prepared.
 func inChunks[E any](items []E, mark string, use func(chunk []E, marks string)) {

@@ -14,7 +14,7 @@ const farRound = 2 * time.Millisecond
 
 // startSideWriter begins one if that would be of use. It needs the lock.
 func (k *keeper) startSideWriter() {
-	if k.inRound && k.isFar && k.sideWriters < sideWriters && !k.isSideWriterStarting && len(k.writes) > 0 && k.isSimple(k.writes[len(k.writes)-1]) {
+	if k.inRound && k.isFar && k.sideWriters < sideWriters && !k.isSideWriterStarting && len(k.writes) > 0 && k.writes[len(k.writes)-1].isSimple() {
 		k.sideWriters++
 		k.isSideWriterStarting = true
 		k.store.tasks.Go(k.writeBeside)
@@ -22,9 +22,8 @@ func (k *keeper) startSideWriter() {
 }
 
 // isSimple reports whether a write is a send that needs nothing else of a round.
-func (k *keeper) isSimple(w *write) bool {
-	p := w.parcel
-	return p != nil && !p.isForLater() && (!p.keyed() || !k.stagedKeys.Load())
+func (w *write) isSimple() bool {
+	return w.parcel != nil && !w.parcel.isForLater()
 }
 
 // writeBeside stores sends until there are none.
@@ -36,26 +35,22 @@ func (k *keeper) writeBeside() {
 	k.mu.Lock()
 	k.isSideWriterStarting = false
 	for err == nil {
-		p := &plan{writes: k.takeWrites(k.isSimple), room: map[string]int{}}
+		p := &plan{writes: k.takeWrites((*write).isSimple), own: map[string]appetite{}}
 		if len(p.writes) == 0 {
 			break
 		}
-		for _, s := range k.sources {
-			if !s.isCareful && !k.draining {
-				p.room[s.queue] += s.roomAfter(0)
-			}
+		for s := range k.sources {
+			s.noteAppetite(p.own, s.roomAfter(0))
 		}
 		k.mu.Unlock()
 		err = k.transact(&w, func(t *txn) {
-			t.room = p.room
+			t.own = p.own
 			t.insert(p.parcels())
 			p.news = t.news
 		})
 		k.answer(p, err)
 		k.mu.Lock()
-		if k.noteReady(p.news) {
-			k.poke()
-		}
+		k.noteNews(p.news, nil)
 	}
 	k.sideWriters--
 	broadcast(&k.changed)

@@ -3,6 +3,8 @@ package durable
 import (
 	"cmp"
 	"context"
+	"errors"
+	"slices"
 	"time"
 
 	"github.com/mailroom/mailroom/transport"
@@ -14,31 +16,39 @@ const (
 	paceWindow    = 250 * time.Millisecond
 )
 
-const fallbackSuffix = "\x00fallback" // after its queue, in the keeper's sources
-
-// source claims one queue's rows for one consumer. The keeper's lock guards it.
+// source claims rows for one consumer, and is a member of the store. It has one queue, or all those of an Entities. The keeper's lock guards it.
 //
 // It takes what can run, and as many more as were settled lately, so a slow
-// consumer leaves work to other nodes and a quick one needs few transactions.
+// consumer leaves keyless work to other nodes and a quick one needs few transactions.
 type source struct {
-	keeper    *keeper
-	queue     string
-	base      int
-	most      int   // 0 unless Prefetch is set
-	home      *home // of Entities
-	fallback  bool  // it claims nothing while the queue has another source here
-	deliver   func(context.Context, *hold) (transport.Held, error)
-	interrupt func() // ends the deliveries of a source with no mailbox
+	keeper     *keeper
+	id         int64
+	wanted     []string // its queues
+	base       int
+	most       int     // 0 unless Prefetch is set
+	tenure     *tenure // of an Entities
+	intake     *intake // of a queue that can hold several types
+	isFallback bool    // it claims nothing while the queue has another source here
+	deliver    func(context.Context, *hold) (transport.Held, error)
 
-	intake    *intake // of a subscription
-	holds     map[int64]*hold
-	bytes     int
-	inbound   []*hold // claimed, and not yet delivered
-	pumping   bool
-	maybe     bool // the queue may have ready rows
-	alone     bool // it holds a suspect
-	closed    bool
-	isCareful bool // its next claim is
+	// As the store has recorded it:
+	isListed bool
+	queues   []string
+	owned    shardSet
+	serving  shardSet // those of them whose rows it leases
+
+	lines       *lines
+	fronts      fronts
+	mayHave     cause
+	isCareful   bool // its next claim is
+	hasSuspects bool // that wait for it to hold nothing
+
+	holds   map[int64]*hold
+	bytes   int
+	inbound []*hold // claimed, and not yet delivered
+	pumping bool
+	alone   bool // it holds a suspect
+	closed  bool
 
 	settled, settledBefore int
 	windowEnd              time.Time
@@ -46,25 +56,89 @@ type source struct {
 	clock storeClock // the keeper goroutine's own
 }
 
+// cause is a set of reasons to look at a queue.
+type cause uint8
+
+const (
+	readyRows cause = 1 << iota
+	keyedRows
+	endedBlocks
+)
+
 func (k *keeper) consume(s *source) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	s.keeper, s.holds, s.maybe = k, map[int64]*hold{}, true
-	name := s.queue
-	if s.fallback {
-		name += fallbackSuffix
+	k.add(s)
+}
+
+// add is consume with the lock held.
+func (k *keeper) add(s *source) {
+	s.keeper, s.id, s.holds = k, randomID(), map[int64]*hold{}
+	s.forget()
+	k.sources[s] = struct{}{}
+	k.wantSync()
+}
+
+// close ends its claims. It leaves once its rows are settled and its shards given up.
+func (s *source) close() {
+	s.closed = true
+	s.keeper.wantSync()
+	broadcast(&s.keeper.changed)
+}
+
+// stop is close for a consumer that has stopped, with any entities.
+func (s *source) stop() {
+	if s.close(); s.tenure != nil {
+		s.tenure.isClosed = true
 	}
-	if old := k.sources[name]; old != nil && len(old.holds) > 0 {
-		k.sources[s.queue+"\x00"+time.Now().String()] = old // until its outcomes are recorded
+}
+
+func (s *source) leaveIfDone() {
+	if _, isHere := s.keeper.sources[s]; isHere && s.closed && !s.isListed && len(s.holds) == 0 {
+		delete(s.keeper.sources, s)
+		s.keeper.wantSync() // the session may have no more members
 	}
-	k.sources[name] = s
-	k.poke()
+}
+
+func (s *source) setIntake(in *intake) {
+	s.intake = in
+	s.mayHave |= readyRows // some may have been set aside for its new types
+	s.keeper.wantSync()
+}
+
+// serve sets what it claims from.
+func (s *source) serve(shards shardSet, queues []string) {
+	if shards != s.serving || !slices.Equal(queues, s.queues) {
+		s.serving, s.queues = shards, queues
+		s.forget()
+	}
+}
+
+// forget drops all that it has read of the store.
+func (s *source) forget() {
+	s.lines, s.fronts, s.mayHave = newLines(), fronts{}, readyRows|keyedRows
+	for _, h := range s.holds {
+		if h.isInLine = h.isInLine && s.serving.hasKey(h.key); h.isInLine {
+			s.lines.start(h.key)
+		}
+	}
+}
+
+func (s *source) busyShards() (busy shardSet) {
+	for _, h := range s.holds {
+		busy |= oneShard(shardOf(h.key))
+	}
+	return busy
+}
+
+func (s *source) isClaiming() bool {
+	return s.isListed && !s.closed && !s.keeper.draining && !s.givesWay()
 }
 
 // roomAfter returns how many rows to claim once so many have been given up.
 func (s *source) roomAfter(leaving int) int {
 	held := len(s.holds) - leaving
-	if s.closed || s.givesWay() || s.home != nil && !s.home.isHere() || held > 0 && (s.alone || s.bytes > maxAheadBytes) {
+	if !s.isClaiming() || held > 0 && (s.alone || s.bytes > maxAheadBytes) {
 		return 0
 	}
 	limit := cmp.Or(s.most, s.base+min(max(s.settled, s.settledBefore), maxAhead))
@@ -75,11 +149,38 @@ func (s *source) roomAfter(leaving int) int {
 }
 
 func (s *source) givesWay() bool {
-	own := s.keeper.sources[s.queue]
-	return s.fallback && own != nil && !own.closed
+	if !s.isFallback {
+		return false
+	}
+	for other := range s.keeper.sources {
+		if !other.isFallback && !other.closed && slices.Contains(other.wanted, s.wanted[0]) {
+			return true
+		}
+	}
+	return false
 }
 
-// prepare returns the source's claim in this round, or nil if it has no room.
+// noteAppetite adds what it is about to claim.
+func (s *source) noteAppetite(own map[string]appetite, room int) {
+	if s.isCareful || s.hasSuspects || s.tenure != nil { // it may not take the ready rows that come
+		room = 0
+	}
+	for _, queue := range s.queues {
+		own[queue] = appetite{own[queue].room + room, own[queue].shards | s.serving}
+	}
+}
+
+// isHungry reports whether a round would be of use to it.
+func (s *source) isHungry() bool {
+	canLease := s.mayHave&readyRows != 0 || len(s.lines.next) > 0 && !s.hasSuspects
+	return s.isClaiming() && (s.needsScan() || canLease && s.roomAfter(0) > 0)
+}
+
+func (s *source) needsScan() bool {
+	return s.serving != 0 && (len(s.lines.toRead) > 0 || s.mayHave&(keyedRows|endedBlocks) != 0 && !s.lines.isFull())
+}
+
+// prepare returns the source's claim in this round, or nil if it makes none.
 func (s *source) prepare(p *plan, now time.Time) *claim {
 	if now.After(s.windowEnd) {
 		if s.settledBefore = s.settled; now.Sub(s.windowEnd) > paceWindow {
@@ -93,19 +194,13 @@ func (s *source) prepare(p *plan, now time.Time) *claim {
 			leaving++
 		}
 	}
-	s.settled += leaving
-	s.maybe = s.maybe || p.look
-	room := s.roomAfter(leaving)
-	if room == 0 {
+	if s.settled += leaving; p.look {
+		s.mayHave |= readyRows | keyedRows
+	}
+	if !s.isClaiming() {
 		return nil
 	}
-	c := &claim{source: s, intake: s.intake, room: room, isIdle: len(s.holds) == leaving, isHungry: s.maybe}
-	c.isCareful = s.isCareful || s.keeper.store.dialect.Pipeline == nil
-	if s.home != nil {
-		c.stay = s.home.stay
-	}
-	s.maybe = false // or what a side writer adds meanwhile would be forgotten
-	return c
+	return newClaim(s, s.roomAfter(leaving), len(s.holds) == leaving)
 }
 
 // giveBack releases a row that has been claimed, and never delivered.
@@ -116,7 +211,7 @@ func (s *source) giveBack(h *hold) {
 }
 
 func (s *source) keep(h *hold) {
-	if stale := s.holds[h.seq]; stale != nil { // its lease ran out, and this process has claimed it again
+	if stale := s.holds[h.seq]; stale != nil { // it was taken away, and this process has claimed it again
 		stale.drop()
 		if stale.revoked = true; stale.held != nil {
 			s.keeper.store.tasks.Go(stale.held.Revoke)
@@ -150,22 +245,20 @@ func (s *source) pump() {
 		if !closed {
 			held, err = s.deliver(k.store.ctx, h)
 		}
-		if closed || err != nil {
+		moved, isMoved := errors.AsType[*transport.MovedError](err)
+		if isMoved {
+			h.report(outcome{newKey: moved.Key})
+		} else if closed || err != nil {
 			_ = h.Release(k.store.ctx)
 		}
 		k.mu.Lock()
 		if h.held = held; h.revoked && held != nil {
 			k.store.tasks.Go(held.Revoke)
 		}
-		s.closed = s.closed || err != nil // its mailbox has stopped
+		if err != nil && !isMoved { // its mailbox has stopped
+			s.close()
+		}
 	}
 	s.inbound, s.pumping = nil, false
 	broadcast(&k.changed)
-}
-
-func (s *source) appendHolds(list []*hold) []*hold {
-	for _, h := range s.holds {
-		list = append(list, h)
-	}
-	return list
 }

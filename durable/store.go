@@ -17,7 +17,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"regexp"
 	"sync"
 	"sync/atomic"
@@ -43,8 +42,8 @@ type settings struct {
 // Prefix sets how the names of the tables begin. The default is "mailroom_".
 func Prefix(prefix string) Option { return func(s *settings) { s.prefix = prefix } }
 
-// Lease sets how long after a worker dies its messages go to another. A live
-// worker renews its leases. The default is 15 s.
+// Lease sets how long after a node dies its messages and keys go to another. A live
+// node renews its lease. The default is 15 s.
 func Lease(d time.Duration) Option { return func(s *settings) { s.lease = d } }
 
 // DedupWindow sets how long a message's actors.ID keeps another with the same
@@ -89,7 +88,6 @@ type Store struct {
 	waiters    waiters
 	statements sync.Map // as the dialect has them, by their text; the program's own bound it
 	relay      *relay
-	holder     int64    // names this process in homes
 	aliases    sync.Map // of each registered type, by its wire name
 	attach     atomic.Pointer[attachment]
 	turn       chan struct{} // to write, if the database has one writer
@@ -141,12 +139,12 @@ func Open(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) (*St
 		return nil, err
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
-	s.relay, s.holder = newRelay(s), 1+rand.Int64N(1<<62)
+	s.relay = newRelay(s)
 	s.keeper.init(s)
 	s.waiters.store, s.waiters.wake, s.waiters.byTicket = s, make(chan struct{}, 1), map[string]map[*waiter]struct{}{}
 	s.tasks.Go(s.waiters.run)
 	s.tasks.Go(s.keeper.run)
-	s.tasks.Go(s.keeper.watchLeases)
+	s.tasks.Go(s.keeper.watchSession)
 	if dialect.Listen != nil {
 		s.tasks.Go(s.listen)
 	}

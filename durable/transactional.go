@@ -7,6 +7,7 @@ import (
 	"errors"
 	"reflect"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -17,12 +18,13 @@ import (
 // transaction is a handler's, as its context carries it.
 type transaction struct {
 	store *Store
-	tx    *sql.Tx
+	*sql.Tx
+	hasSends atomic.Bool
 }
 
-func txOf(ctx context.Context, s *Store) *sql.Tx {
-	if t, ok := ctx.Value(scope.Private[transaction]{}).(transaction); ok && t.store == s {
-		return t.tx
+func txOf(ctx context.Context, s *Store) *transaction {
+	if t, ok := ctx.Value(scope.Private[transaction]{}).(*transaction); ok && t.store == s {
+		return t
 	}
 	return nil
 }
@@ -102,16 +104,17 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 	if h != nil {
 		run = s.inUnsyncedTx // its last statement sees to that
 	}
+	own := &transaction{store: s}
 	err = run(ctx, func(tx *sql.Tx) error {
-		if h == nil {
+		if own.Tx = tx; h == nil {
 			if first, err := s.firstInInbox(ctx, tx, a.sys.WireName(msg)); err != nil || !first {
 				return err
 			}
 		}
-		if err := work(context.WithValue(ctx, scope.Private[transaction]{}, transaction{s, tx}), tx); err != nil || h == nil {
+		if err := work(context.WithValue(ctx, scope.Private[transaction]{}, own), tx); err != nil || h == nil {
 			return err
 		}
-		// Last, so that the row is not locked against its own renewals.
+		// Last, so that the row is locked only for the commit.
 		if settled, err := changes(tx.ExecContext(ctx, s.sql(`UPDATE @messages SET state = 3 WHERE seq = ? AND lease = ? AND state = 2 AND {sync}`), h.seq, h.lease)); !settled {
 			return cmp.Or(err, ErrLeaseLost)
 		}
@@ -123,7 +126,9 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 	if h != nil {
 		h.committed.Store(true)
 	}
-	s.keeper.hear()
+	if own.hasSends.Load() {
+		s.keeper.announce()
+	}
 	return nil
 }
 
@@ -132,12 +137,8 @@ func (s *Store) firstInInbox(ctx context.Context, tx *sql.Tx, typ string) (bool,
 	if m.ID == "" {
 		return true, nil
 	}
-	now, err := s.nowInTx(ctx, tx)
-	if err != nil {
-		return false, err
-	}
 	id := digest(withSource("inbox:"+actors.Self(ctx).Name(), m.Source), []byte(typ+"\x00"+m.ID))
-	return changes(tx.ExecContext(ctx, s.sql(firstSight), id, after(now, s.inboxWindow), now))
+	return s.firstSightIn(ctx, tx, id, s.inboxWindow)
 }
 
 // withSource gives each other program a space of IDs of its own. Mailroom's IDs have no source.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -73,7 +72,7 @@ func (s *sending) Accepted(ctx context.Context, _ time.Duration) error {
 // put commits a parcel, or makes it part of the handler's transaction.
 func (s *Store) put(ctx context.Context, p *parcel) error {
 	if tx := txOf(ctx, s); tx != nil {
-		return s.stage(ctx, tx, p)
+		return s.stage(ctx, tx.Tx, p)
 	}
 	err := s.keeper.commit(ctx, &write{parcel: p})
 	if err == nil && p.reached == 0 {
@@ -92,7 +91,7 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 			return result, fmt.Errorf("%w: an earlier message had this ID, and its reply is not kept", actors.ErrNoReply)
 		case err != nil:
 			if s.parcel.want() == transport.Reply && !s.parcel.repeats { // a request dies with its own waiter
-				s.store.keeper.later(func(t *txn) { t.cancel(ticket, time.Minute) })
+				s.store.keeper.later(func(t *txn) { t.cancel(hasTicket(ticket), time.Minute) })
 			}
 			return result, fmt.Errorf("%w: gave up waiting for the stored message: %w", actors.ErrOutcomeUnknown, err)
 		case ending.GetCancelled():
@@ -117,13 +116,19 @@ func (s *Store) DeleteSubscription(ctx context.Context, name string) error {
 	for more := storable(name); more; {
 		isRunning := false
 		err := s.do(ctx, func(t *txn) {
-			isRunning = t.hasTaker(name)
+			isRunning = t.liveMembers().runs(subscriptionPrefix + name)
 			if isRunning {
 				return
 			}
 			t.exec(`DELETE FROM @subscriptions WHERE name = ?`, name)
 			// From the back, so that each key still has its first row if this is cut short.
-			more = t.exec(`DELETE FROM @messages WHERE seq IN (SELECT seq FROM @messages WHERE queue = ? ORDER BY seq DESC LIMIT ?)`, subscriptionPrefix+name, 20*step)
+			var seqs []int64
+			t.query(`DELETE FROM @messages WHERE seq IN (SELECT seq FROM @messages WHERE queue = ? ORDER BY seq DESC LIMIT ?) RETURNING seq`,
+				[]any{subscriptionPrefix + name, 20 * step}, collect(&seqs))
+			t.unblock(seqs)
+			if more = seqs != nil; !more && !t.liveMembers().runs(subscriptionPrefix+name) {
+				t.run(`DELETE FROM @blocks WHERE queue = ? AND (SELECT 1 FROM @messages AS m WHERE m.seq = @blocks.seq) IS NULL`, subscriptionPrefix+name)
+			}
 		})
 		if err != nil {
 			return err
@@ -132,19 +137,4 @@ func (s *Store) DeleteSubscription(ctx context.Context, name string) error {
 		}
 	}
 	return nil
-}
-
-// Queues returns how many messages each queue that has any holds. The names are
-// "outbox", "handler:" and a wire name, or "subscription:" and a name. It reads every row.
-func (s *Store) Queues(ctx context.Context) (map[string]int, error) {
-	counts := map[string]int{}
-	return counts, s.read(ctx, `SELECT queue, count(*) FROM @messages GROUP BY queue`, nil, func(scan scanner) {
-		var queue string
-		var count int
-		scan(&queue, &count)
-		if strings.HasPrefix(queue, lanePrefix) {
-			queue = outboxQueue
-		}
-		counts[queue] += count
-	})
 }

@@ -5,15 +5,11 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
 )
-
-// micros is a time by the store's clock.
-type micros = int64
-
-func after(t micros, d time.Duration) micros { return t + d.Microseconds() }
 
 // writer is one connection, and the statements that it has prepared.
 type writer struct {
@@ -34,37 +30,18 @@ type txn struct {
 
 	subscribers map[string][]string // the queues of the types that it has looked up
 
-	now         micros // at its beginning; see readClock
-	isLocked    bool
+	now         micros   // at its beginning; see readClock
+	snapshot    snapshot // likewise
+	locks       []string
 	isImpatient bool
-	waited      time.Duration // for the lock
-	moreDue     bool          // advance stopped at its limit
-	news                      // what others should hear of
+	claims      claimant
+	news        // what others should hear of
 }
 
-// news is what a transaction may have made for somebody to act on.
-type news struct {
-	queues  map[string]int // how many ready rows each may have gained
-	room    map[string]int // how many of those this node is about to claim
-	timers  bool
-	results bool
-}
-
-func (n *news) touch(queue string) {
-	if n.queues == nil {
-		n.queues = map[string]int{}
-	}
-	n.queues[queue]++
-}
-
-// concernsOthers reports whether the other nodes should be woken. To wake them for rows that are taken here only makes them look in vain.
-func (n *news) concernsOthers() bool {
-	for queue, count := range n.queues {
-		if count > n.room[queue] {
-			return true
-		}
-	}
-	return n.timers || n.results
+// claimant is what the claims of one transaction lease rows under.
+type claimant struct {
+	pass
+	lease int64
 }
 
 func (w *writer) connect(ctx context.Context) (err error) {
@@ -86,7 +63,7 @@ func (w *writer) transact(ctx context.Context, work func(*txn)) error {
 	if err := w.connect(ctx); err != nil {
 		return err
 	}
-	t := &txn{writer: w, ctx: ctx, subscribers: map[string][]string{}, isLocked: w.store.dialect.Lock == ""}
+	t := &txn{writer: w, ctx: ctx, subscribers: map[string][]string{}}
 	if t.begin(); t.err == nil {
 		work(t)
 	}
@@ -113,7 +90,14 @@ func (t *txn) begin() {
 	if dialect.Settings != "" {
 		t.run(dialect.Settings)
 	}
-	if t.now = time.Now().UnixMicro(); dialect.Now != "" {
+	switch t.now = time.Now().UnixMicro(); {
+	case !dialect.OneWriter:
+		t.ask(`SELECT {now}, CAST(txid_current_snapshot() AS TEXT)`, nil, func(scan scanner) {
+			var text string
+			scan(&t.now, &text)
+			t.snapshot = parseSnapshot(text)
+		})
+	case dialect.Now != "":
 		t.ask(dialect.Now, nil, func(scan scanner) { scan(&t.now) })
 	}
 }
@@ -170,6 +154,9 @@ func (t *txn) run(text string, args ...any) { t.queue(text, args, nil, nil) }
 // ask queues a query. each has been called for all its rows once the transaction has ended, or been flushed.
 func (t *txn) ask(text string, args []any, each func(scanner)) { t.queue(text, args, each, nil) }
 
+// send is ask for a query that has been put together. each may be nil.
+func (t *txn) send(q query, each func(scanner)) { t.queue(q.text, q.args, each, nil) }
+
 func (t *txn) queue(text string, args []any, each func(scanner), changed *int64) {
 	if t.err != nil {
 		return
@@ -213,7 +200,7 @@ func (t *txn) flush() (succeeded int) {
 	return succeeded
 }
 
-// readClock makes sure of now. Call it before the lock is taken, so that this is not held for a round trip.
+// readClock makes sure of now. Call it before a lock is taken, so that this is not held for a round trip.
 func (t *txn) readClock() { t.flush() }
 
 // exec runs a statement at once, and reports whether it changed a row.
@@ -224,10 +211,12 @@ func (t *txn) exec(text string, args ...any) bool {
 	return changed > 0
 }
 
-// execOnce is exec for a statement that is not worth preparing.
-func (t *txn) execOnce(text string) {
-	if t.flush(); t.err == nil {
-		_, t.err = t.conn.ExecContext(t.ctx, t.store.sql(text))
+// execEach is exec for statements that are not worth preparing.
+func (t *txn) execEach(statements ...string) {
+	for _, text := range statements {
+		if t.flush(); t.err == nil {
+			_, t.err = t.conn.ExecContext(t.ctx, t.store.sql(text))
+		}
 	}
 }
 
@@ -243,30 +232,29 @@ func (t *txn) has(query string, args ...any) (found bool) {
 	return found
 }
 
-// lock takes the store's one lock, under which lines change. A row can then
-// neither join a line whose last row is leaving, nor take a place out of order.
-func (t *txn) lock() {
-	if t.isLocked {
+// The locks, in the order in which a transaction takes them. That of a session comes second. No send takes any.
+const (
+	membersLock = "members"
+	choresLock  = "chores" // for timers, schedules, dead letters and an operator's changes
+	eventsLock  = ""       // so that events have their positions in the order of their commits
+)
+
+// lock takes one until the transaction ends. Take it before any row is locked.
+func (t *txn) lock(name string) {
+	if t.hasLock(name) {
 		return
 	}
-	t.isLocked = true
-	asked := time.Now()
-	t.run(t.store.dialect.Lock, t.store.prefix)
-	if t.store.dialect.Now == "" {
-		t.waited = time.Since(asked)
-		t.now = after(t.now, t.waited)
-		return
-	}
-	t.ask(t.store.dialect.Now, nil, func(scan scanner) { // since this process may be slow to hear that it has the lock
-		var now micros
-		scan(&now)
-		t.waited = min(time.Duration(max(now-t.now, 0))*time.Microsecond, time.Since(asked))
-	})
+	t.locks = append(t.locks, name)
+	t.run(t.store.dialect.Lock, t.store.prefix+name)
 }
 
-// beImpatient comes before a write that may have to wait for a handler's transaction, which every node would then wait for.
+func (t *txn) hasLock(name string) bool {
+	return t.store.dialect.Lock == "" || slices.Contains(t.locks, name)
+}
+
+// beImpatient comes before a write that may have to wait for a handler's transaction, which all that shares this one would wait for.
 func (t *txn) beImpatient() {
-	if t.lock(); !t.isImpatient && t.store.dialect.NoWait != "" {
+	if !t.isImpatient && t.store.dialect.NoWait != "" {
 		t.isImpatient = true
 		t.run(t.store.dialect.NoWait)
 	}

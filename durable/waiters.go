@@ -1,7 +1,10 @@
 package durable
 
 import (
+	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -9,23 +12,21 @@ import (
 	"github.com/mailroom/mailroom/internal/wire"
 )
 
-// eagerFor is how long a waiter's ticket is looked up whenever another node has stored a result. After that, only at each poll.
-const eagerFor = 2 * time.Second
-
 // waiters is the senders that wait for outcomes. The keeper tells each of its own as it records
-// that. One goroutine looks for those that other nodes have recorded, with one query for many.
+// that. One goroutine reads the results that other nodes have stored. It looks a ticket up as its wait begins, and at each poll.
 type waiters struct {
 	store *Store
 	wake  chan struct{}
+	since snapshot // its goroutine's own
 
 	mu       sync.Mutex
 	byTicket map[string]map[*waiter]struct{}
-	count    uint64 // of those that have ever waited
+	fresh    []string // the tickets that are to be looked up
+	count    uint64   // of those that have ever waited
 }
 
 type waiter struct {
 	number uint64
-	since  time.Time
 	told   chan *wire.Ending // nil if the store has nothing under its ticket
 }
 
@@ -33,11 +34,12 @@ type waiter struct {
 func (w *waiters) await(ctx context.Context, ticket []byte) (*wire.Ending, error) {
 	w.mu.Lock()
 	w.count++
-	one := &waiter{w.count, time.Now(), make(chan *wire.Ending, 1)}
+	one := &waiter{w.count, make(chan *wire.Ending, 1)}
 	if w.byTicket[string(ticket)] == nil {
 		w.byTicket[string(ticket)] = map[*waiter]struct{}{}
 	}
 	w.byTicket[string(ticket)][one] = struct{}{}
+	w.fresh = append(w.fresh, string(ticket))
 	w.mu.Unlock()
 	wait.Poke(w.wake)
 	var err error
@@ -95,32 +97,85 @@ func (w *waiters) run() {
 		case <-w.store.ctx.Done():
 			return
 		}
-		var tickets []any
 		w.mu.Lock()
-		now, upTo := time.Now(), w.count
-		for ticket, all := range w.byTicket {
-			for one := range all {
-				if isPoll || now.Sub(one.since) < eagerFor {
-					tickets = append(tickets, []byte(ticket))
-					break
-				}
-			}
+		tickets, upTo, isAnyWaiting := w.fresh, w.count, len(w.byTicket) > 0
+		if w.fresh = nil; isPoll {
+			tickets = slices.Collect(maps.Keys(w.byTicket))
 		}
+		tickets = slices.DeleteFunc(tickets, func(ticket string) bool { return w.byTicket[ticket] == nil })
 		w.mu.Unlock()
-		for ; len(tickets) > 0; tickets = tickets[min(len(tickets), maxLookup):] {
-			w.lookUp(tickets[:min(len(tickets), maxLookup)], upTo)
+		if !isAnyWaiting {
+			w.since = snapshot{}
+		} else if err := w.look(tickets, upTo); err != nil { // the next poll will try again
+			w.since = snapshot{}
 		}
 	}
 }
 
-func (w *waiters) lookUp(tickets []any, upTo uint64) {
+// look tells the waiters up to a number what has become of some tickets, and of any whose results are new.
+func (w *waiters) look(tickets []string, upTo uint64) error {
 	ctx, cancel := context.WithTimeout(w.store.ctx, writeLimit)
 	defer cancel()
-	found, err := w.store.progressOf(ctx, tickets)
-	for i := 0; i < len(tickets) && err == nil; i++ { // or the next poll will try again
-		ticket, _ := tickets[i].([]byte)
-		if p, isKnown := found[string(ticket)]; !isKnown || p.ending != nil {
-			w.tell(ticket, p.ending, upTo)
+	found := progressByTicket{}
+	lookUp := func(ask func(query, func(scanner))) {
+		for chunk := range slices.Chunk(tickets, maxLookup) {
+			ask(selectProgress(chunk), found.collect)
 		}
+	}
+	var err error
+	if w.store.dialect.OneWriter {
+		lookUp(func(q query, each func(scanner)) { err = cmp.Or(err, w.store.read(ctx, q.text, q.args, each)) })
+	} else {
+		err = w.lookAtNews(ctx, upTo, lookUp)
+	}
+	for i := 0; i < len(tickets) && err == nil; i++ {
+		if p, isKnown := found[tickets[i]]; !isKnown || p.ending != nil {
+			w.tell([]byte(tickets[i]), p.ending, upTo)
+		}
+	}
+	return err
+}
+
+// lookAtNews reads the results that have been stored since it last did, and makes some more queries in the same round trip.
+func (w *waiters) lookAtNews(ctx context.Context, upTo uint64, more func(ask func(query, func(scanner)))) error {
+	reader := writer{store: w.store}
+	defer reader.release()
+	var last *txn
+	err := reader.transact(ctx, func(t *txn) {
+		last = t
+		if more(t.send); !w.since.isTaken() {
+			return
+		}
+		// Most are for other nodes, so a long one is left to a look at its ticket.
+		t.send(writtenSince(w.since, `id, length(ending) <= 512 AS is_short, CASE WHEN length(ending) <= 512 THEN ending END AS ending`, `@results`, sqlf(`1 = 1`)), func(scan scanner) {
+			var ticket, ending []byte
+			var isShort bool
+			if scan(&ticket, &isShort, &ending); !w.has(ticket) {
+				return
+			} else if isShort {
+				w.tell(ticket, decodeEnding(ending), upTo)
+			}
+			w.lookAgain(ticket)
+		})
+	})
+	if err == nil {
+		w.since = last.snapshot
+	}
+	return err
+}
+
+func (w *waiters) has(ticket []byte) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.byTicket[string(ticket)] != nil
+}
+
+// lookAgain has a ticket looked up, if it still has waiters.
+func (w *waiters) lookAgain(ticket []byte) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.byTicket[string(ticket)] != nil {
+		w.fresh = append(w.fresh, string(ticket))
+		wait.Poke(w.wake)
 	}
 }

@@ -6,7 +6,9 @@ import (
 	"errors"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,7 +28,7 @@ func receiverCases() []testCase {
 		{"EntityHasOneState", entityHasOneState},
 		{"AnEntityWithATimerLivesOnOneNode", entityWithATimerLivesOnOneNode},
 		{"EntitiesMoveAtOnceAfterACleanStop", entitiesMoveAtOnceAfterACleanStop},
-		{"EntitiesStayWhileAHandlerRuns", entitiesStayWhileAHandlerRuns},
+		{"EntityStaysWhileItsHandlerRuns", entityStaysWhileItsHandlerRuns},
 		{"NoDuplicatesIsRefused", noDuplicatesIsRefused},
 		{"BacklogWaitsForItsTypeToBeRegistered", backlogWaitsForItsType},
 		{"OutboxWaitsForItsSubscribersToStart", outboxWaitsForItsSubscribers},
@@ -276,28 +278,57 @@ func entitiesMoveAtOnceAfterACleanStop(w *world) {
 	check.Equal(w.T, []int64{saved.Load(), made.Load()}, []int64{sent + 1, 2})
 }
 
-func entitiesStayWhileAHandlerRuns(w *world) {
-	var hosts check.Log[string]
+// The second node takes more types, so it is to own every key.
+func entityStaysWhileItsHandlerRuns(w *world) {
+	var slow check.Log[string]
+	var quickOnSecond atomic.Int64
 	finish := make(chan struct{})
-	defer close(finish)
-	host := func(name string) *node {
-		n := w.jobNode()
+	host := func(n *node, name string) *node {
 		check.Must(actors.Entities(n.System, "counters", jobKey, func(_ context.Context, key string) (entityFunc, error) {
 			return func(context.Context, job) error {
-				if hosts.Add(name); key == "slow" {
+				if key == "slow" {
+					slow.Add(name)
 					<-finish
+				} else if name == "second" {
+					quickOnSecond.Add(1)
 				}
 				return nil
 			}, nil
-		}))
+		}, actors.WithMailbox(mailbox.Concurrent(8))))
 		return n
 	}
-	w.sendJob(host("first"), job{0, "slow"})
-	check.Await(w.T, "the slow handler", func() bool { return hosts.Len() == 1 })
-	second := host("second")
-	time.Sleep(1500 * time.Millisecond)
-	w.sendJob(second, job{1, "quick"}, actors.Confirm())
-	check.Equal(w.T, hosts.All(), []string{"first", "first"})
+	first, second := host(w.jobNode(), "first"), w.start()
+	w.sendJob(first, job{0, "slow"})
+	w.sendJob(first, job{1, "slow"})
+	check.Await(w.T, "the slow handler", func() bool { return slow.Len() == 1 })
+	check.OK(w.T, actors.Register[job](second.System, "job", actors.Via(second.store), actors.Key(jobKey), actors.Alias("task")))
+	host(second, "second")
+	w.await("keys to move", func() bool {
+		w.sendToKeys(first, 300) // some share a shard with the slow one
+		return quickOnSecond.Load() > 0
+	})
+	w.sendToKeys(first, 300)
+	check.Equal(w.T, slow.All(), []string{"first"})
+	close(finish)
+	w.await("the slow key to move", func() bool {
+		w.sendJob(first, job{2, "slow"}, actors.Confirm())
+		return slices.Contains(slow.All(), "second")
+	})
+}
+
+// sendToKeys returns once a job of each of so many keys has been handled.
+func (w *world) sendToKeys(n *node, keys int) {
+	ctx, cancel := context.WithTimeout(w.Context(), time.Minute)
+	defer cancel()
+	var senders sync.WaitGroup
+	for key := range keys {
+		senders.Go(func() {
+			if err := actors.Send(ctx, n.System, job{key, strconv.Itoa(key)}, actors.Confirm()); err != nil {
+				w.Error(err)
+			}
+		})
+	}
+	senders.Wait()
 }
 
 func noDuplicatesIsRefused(w *world) {

@@ -110,11 +110,11 @@ func outboxWaitsUntilDeleted(w *world) {
 	w.publishJobs(next, 1, 1, actors.After(time.Hour))
 	w.await("the subscriber of both builds", func() bool { return both.Len() == 6 })
 	check.Is(w.T, next.store.DeleteSubscription(w.Context(), "added"), actors.ErrInvalid)
-	w.await("the old build to hear of the subscriber", func() bool { return old.Health(w.Context()) == nil && w.countRows(old, "homes") >= 2 })
+	w.await("the old build to hear of the subscriber", func() bool { return old.Health(w.Context()) == nil && w.countRows(old, "members") >= 3 })
 	check.OK(w.T, next.stop(time.Minute))
 
 	w.awaitWaiting(old, "outbox", `"added"`, `"job"`, "DeleteSubscription")
-	w.awaitOutbox(old, 6+2)
+	w.awaitOutbox(old, 6+1)
 	check.OK(w.T, old.store.DeleteSubscription(w.Context(), "added"))
 	w.awaitOutbox(old, 1) // the other's, which is not yet due
 	check.OK(w.T, old.Health(w.Context()))
@@ -196,10 +196,12 @@ func outboxRowOfTheFirstRelease(w *world) {
 	write := func(number int, audience uint32) {
 		envelope := check.Must(proto.Marshal(&wire.Stored{
 			Envelope: wire.EnvelopeOf(&transport.Message{Payload: transport.Payload{Type: "chore", ContentType: "application/json"}, GivenID: strconv.Itoa(number)}),
-			Target:   &wire.Target{Kind: uint32(transport.Subscription)}, Audience: audience, Writer: "another",
+			Target:   &wire.Target{Kind: uint32(transport.Subscription)}, Audience: audience,
 		}))
-		check.Must(n.store.DB().ExecContext(w.Context(), `INSERT INTO mailroom_messages (queue, state, priority, created, due, envelope, body)
-			VALUES ('outbox', 0, 1048576, 0, 0, $1, $2)`, envelope, fmt.Appendf(nil, `{"N":%d}`, number)))
+		w.commitTx(n, func(tx *sql.Tx) {
+			check.OK(w.T, durable.Publish(w.Context(), n.store, tx, chore{number}))
+			check.Must(tx.ExecContext(w.Context(), `UPDATE mailroom_messages SET envelope = $1`, envelope))
+		})
 	}
 	var first, second check.Log[int]
 	check.Must(actors.Subscribe(n.System, "first", noteNumbers(&first)))

@@ -51,7 +51,7 @@ func scheduleFiresOncePerCluster(w *world) {
 	var victim atomic.Int32 // from 1
 	var nodes []futuresNode
 	for i := range int32(3) {
-		n := w.startFutures(durable.FutureConfig{})
+		n := w.startFutures(durable.FutureConfig{}, durable.Lease(time.Hour)) // which the clock's jumps do not use up
 		nodes = append(nodes, n)
 		check.Must(actors.Handle(n.System, "ticks", func(ctx context.Context, _ sum) error {
 			id := actors.MessageOf(ctx).ID
@@ -78,6 +78,7 @@ func scheduleFiresOncePerCluster(w *world) {
 			w.await("tick 10", func() bool { return victim.Load() > 0 })
 			dead := int(victim.Load() - 1)
 			check.OK(w.T, nodes[dead].store.Close())
+			check.Must(clock.db.ExecContext(w.Context(), `UPDATE mailroom_sessions SET expires = 0 WHERE id IN (SELECT holder FROM mailroom_messages)`))
 			nodes = slices.Delete(nodes, dead, dead+1)
 			continue
 		}

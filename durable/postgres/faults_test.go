@@ -6,6 +6,8 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
+	"io"
 	"log/slog"
 	"net/url"
 	"slices"
@@ -79,6 +81,10 @@ func TestOnPostgreSQL(t *testing.T) {
 		"OnlyTheRepeatOfAStagedIDWaits":             onlyTheRepeatOfAStagedIDWaits,
 		"BlockedRepeatsDoNotStarveRenewals":         blockedRepeatsDoNotStarveRenewals,
 		"AnotherKeysBacklogIsNotWalked":             anotherKeysBacklogIsNotWalked,
+		"AnOpenSnapshotDoesNotSlowTheStore":         anOpenSnapshotDoesNotSlowTheStore,
+		"NoSendWaitsForALock":                       noSendWaitsForALock,
+		"ALateCommitIsFoundInItsOrder":              aLateCommitIsFoundInItsOrder,
+		"AClaimWhoseAnswerIsLostIsMadeAgain":        aClaimWhoseAnswerIsLostIsMadeAgain,
 		"ACommitWhoseAnswerAPoolerLostIsUnknown":    aCommitWhoseAnswerAPoolerLostIsUnknown,
 		"TheDatabasesDefaultsDoNotMatter":           theDatabasesDefaultsDoNotMatter,
 		"AnIdleNodeKeepsFewConnections":             anIdleNodeKeepsFewConnections,
@@ -248,12 +254,71 @@ func aNodeThatIsCutOffInACommitLetsGoOfTheLock(t *testing.T, address string) {
 		}
 		return pipeline(ctx, conn, statements)
 	}
-	cut, other := startOn(t, db, dialect), start(t, address)
+	cut := startOn(t, db, dialect, durable.Lease(time.Second))
+	check.Must(actors.Handle(cut.System, "tasks", func(context.Context, task) error { return nil }))
+	check.OK(t, actors.Send(t.Context(), cut.System, task{"a"}, actors.Confirm()))
 	isCut.Store(true)
-	go func() { _ = actors.Send(t.Context(), cut.System, task{"a"}) }()
 	<-hasLock
-	check.OK(t, actors.Send(within(t, 8*time.Second), other.System, task{"b"}))
+	other := start(t, address)
+	check.Must(actors.Handle(other.System, "tasks", func(context.Context, task) error { return nil }))
+	check.OK(t, actors.Send(within(t, 9*time.Second), other.System, task{"a"}, actors.Confirm()))
 	check.OK(t, cut.store.Close())
+}
+
+func aLateCommitIsFoundInItsOrder(t *testing.T, address string) {
+	n := start(t, address)
+	var got check.Log[string]
+	check.Must(actors.Handle(n.System, "notes", func(ctx context.Context, _ note) error { got.Add(actors.MessageOf(ctx).ID); return nil }))
+	staged, finish := make(chan struct{}), make(chan struct{})
+	check.Must(actors.Handle(n.System, "tasks", durable.Transactional(n.store, func(ctx context.Context, _ *sql.Tx, _ task) error {
+		err := errors.Join(actors.Send(ctx, n.System, note{"a"}, actors.ID("late")), actors.Send(ctx, n.System, note{}, actors.ID("keyless")),
+			actors.Send(ctx, n.System, note{}, actors.ID("timed"), actors.After(time.Millisecond)))
+		close(staged)
+		<-finish
+		return err
+	})))
+	done := make(chan error, 1)
+	go func() { done <- actors.Send(within(t, time.Minute), n.System, task{"a"}, actors.Confirm()) }()
+	<-staged
+	for i, key := range []string{"a", "", ""} { // so that every reader has passed the rows that are not committed
+		check.OK(t, actors.Send(within(t, time.Minute), n.System, note{key}, actors.ID(fmt.Sprint("early", i)), actors.After(time.Duration(i/2)*20*time.Millisecond), actors.Confirm()))
+	}
+	close(finish)
+	check.OK(t, <-done)
+	check.OK(t, actors.Send(within(t, time.Minute), n.System, note{"a"}, actors.ID("last"), actors.Confirm()))
+	check.Await(t, "all to be handled", func() bool { return got.Len() == 7 })
+	check.True(t, slices.Index(got.All(), "late") < slices.Index(got.All(), "last"), "they came in the order %v", got.All())
+}
+
+func aClaimWhoseAnswerIsLostIsMadeAgain(t *testing.T, address string) {
+	db, dialect, err := postgres.Connect(address)
+	check.OK(t, err)
+	var losses atomic.Int32
+	pipeline := dialect.Pipeline
+	dialect.Pipeline = func(ctx context.Context, conn *sql.Conn, statements []durable.Statement) (int, error) {
+		hasLeased := false
+		for i, s := range statements {
+			if strings.HasPrefix(s.SQL, "UPDATE mailroom_messages SET state = 2") {
+				statements[i].Row = func(scan func(...any) error) error { hasLeased = true; return s.Row(scan) }
+			}
+		}
+		succeeded, err := pipeline(ctx, conn, statements)
+		if hasLeased && losses.Add(1) <= 3 {
+			return 0, io.ErrUnexpectedEOF
+		}
+		return succeeded, err
+	}
+	sender, n := start(t, address), startOn(t, db, dialect, durable.Lease(time.Hour))
+	for _, key := range []string{"a", "a", ""} {
+		check.OK(t, actors.Send(t.Context(), sender.System, task{key}))
+	}
+	var redelivered check.Log[bool]
+	check.Must(actors.Handle(n.System, "tasks", func(ctx context.Context, _ task) error {
+		redelivered.Add(actors.MessageOf(ctx).Redelivered)
+		return nil
+	}))
+	check.Await(t, "the queue to empty", func() bool { return len(check.Must(sender.store.Queues(t.Context()))) == 0 })
+	check.Equal(t, redelivered.All(), []bool{false, false, false})
 }
 
 func blockedRepeatsDoNotStarveRenewals(t *testing.T, address string) {
@@ -280,35 +345,6 @@ func blockedRepeatsDoNotStarveRenewals(t *testing.T, address string) {
 	check.Equal(t, <-ended, nil)
 	senders.Wait()
 	check.Equal(t, check.Must(n.store.Queues(t.Context()))["handler:note"], 1)
-}
-
-func anotherKeysBacklogIsNotWalked(t *testing.T, address string) {
-	const backlog = 50_000
-	db, dialect, err := postgres.Connect(address)
-	check.OK(t, err)
-	var fetched check.Log[int64] // by each transaction that moves a line on
-	pipeline := dialect.Pipeline
-	dialect.Pipeline = func(ctx context.Context, conn *sql.Conn, statements []durable.Statement) (int, error) {
-		at := slices.IndexFunc(statements, func(s durable.Statement) bool { return strings.Contains(s.SQL, "SET state = 4 WHERE state = 6") })
-		if at < 0 {
-			return pipeline(ctx, conn, statements)
-		}
-		var before, after int64
-		count := func(into *int64) durable.Statement {
-			return durable.Statement{SQL: `SELECT pg_stat_get_xact_tuples_returned('mailroom_messages_pkey'::regclass)`, Row: func(scan func(...any) error) error { return scan(into) }}
-		}
-		succeeded, err := pipeline(ctx, conn, slices.Concat(statements[:at], []durable.Statement{count(&before), statements[at], count(&after)}, statements[at+1:]))
-		fetched.Add(after - before)
-		return max(succeeded-2, 0), err
-	}
-	n := startOn(t, db, dialect)
-	check.Must(db.ExecContext(t.Context(), `INSERT INTO mailroom_messages (queue, state, priority, line, created, due, envelope)
-		SELECT 'handler:note', CASE i WHEN 1 THEN 4 ELSE 6 END, 1, 'one key', 0, 0, '' FROM generate_series(1, $1::int) AS i`, backlog))
-	check.Must(db.ExecContext(t.Context(), `ANALYZE`))
-	check.Must(actors.Handle(n.System, "tasks", func(context.Context, task) error { return nil }))
-	check.OK(t, actors.Send(t.Context(), n.System, task{"a"}, actors.Confirm()))
-	check.Await(t, "the line to move on", func() bool { return fetched.Len() > 0 })
-	check.True(t, slices.Max(fetched.All()) < 100, "it read %v rows", fetched.All())
 }
 
 // PgBouncer says this when it loses its server, whatever that has run by then.

@@ -86,9 +86,8 @@ type Stored struct {
 	Attempts  uint32                 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"` // of a future whose handler has no Retry
 	WaitNanos int64                  `protobuf:"varint,4,opt,name=wait_nanos,json=waitNanos,proto3" json:"wait_nanos,omitempty"`
 	KeepNanos int64                  `protobuf:"varint,5,opt,name=keep_nanos,json=keepNanos,proto3" json:"keep_nanos,omitempty"` // of a future's result
-	Audience  uint32                 `protobuf:"varint,6,opt,name=audience,proto3" json:"audience,omitempty"`                    // the subscribers that an outbox row had when it was written
+	Audience  uint32                 `protobuf:"varint,6,opt,name=audience,proto3" json:"audience,omitempty"`                    // in an outbox row of version 1, how many subscribers it had when it was written
 	Optional  bool                   `protobuf:"varint,7,opt,name=optional,proto3" json:"optional,omitempty"`                    // an outbox row does not wait for a subscriber
-	Writer    string                 `protobuf:"bytes,8,opt,name=writer,proto3" json:"writer,omitempty"`                         // the ID of the system that wrote a row with an audience
 	// Whom an outbox row is for. With none, the first relay that knows of any decides, once it has the audience.
 	Recipients    []*Recipient `protobuf:"bytes,9,rep,name=recipients,proto3" json:"recipients,omitempty"`
 	MayHaveRun    bool         `protobuf:"varint,10,opt,name=may_have_run,json=mayHaveRun,proto3" json:"may_have_run,omitempty"` // an earlier try of an outbox row has no known outcome
@@ -173,13 +172,6 @@ func (x *Stored) GetOptional() bool {
 		return x.Optional
 	}
 	return false
-}
-
-func (x *Stored) GetWriter() string {
-	if x != nil {
-		return x.Writer
-	}
-	return ""
 }
 
 func (x *Stored) GetRecipients() []*Recipient {
@@ -324,6 +316,83 @@ func (x *Target) GetTopic() string {
 	return ""
 }
 
+// Member is what one consumer of one node takes.
+type Member struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Entities      string                 `protobuf:"bytes,1,opt,name=entities,proto3" json:"entities,omitempty"` // their name, if it is an Entities
+	Queues        []string               `protobuf:"bytes,2,rep,name=queues,proto3" json:"queues,omitempty"`
+	Types         []string               `protobuf:"bytes,3,rep,name=types,proto3" json:"types,omitempty"` // of a queue that can hold several
+	Leaving       bool                   `protobuf:"varint,4,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	AskedMicros   int64                  `protobuf:"varint,5,opt,name=asked_micros,json=askedMicros,proto3" json:"asked_micros,omitempty"` // when it last asked for a turn at the keys, since it takes what their owners do not
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Member) Reset() {
+	*x = Member{}
+	mi := &file_mailroom_v1_store_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Member) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Member) ProtoMessage() {}
+
+func (x *Member) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_store_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Member.ProtoReflect.Descriptor instead.
+func (*Member) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Member) GetEntities() string {
+	if x != nil {
+		return x.Entities
+	}
+	return ""
+}
+
+func (x *Member) GetQueues() []string {
+	if x != nil {
+		return x.Queues
+	}
+	return nil
+}
+
+func (x *Member) GetTypes() []string {
+	if x != nil {
+		return x.Types
+	}
+	return nil
+}
+
+func (x *Member) GetLeaving() bool {
+	if x != nil {
+		return x.Leaving
+	}
+	return false
+}
+
+func (x *Member) GetAskedMicros() int64 {
+	if x != nil {
+		return x.AskedMicros
+	}
+	return 0
+}
+
 // Ending is how a future, or a message whose sender waits, ended.
 type Ending struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -338,7 +407,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[3]
+	mi := &file_mailroom_v1_store_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -350,7 +419,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[3]
+	mi := &file_mailroom_v1_store_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -363,7 +432,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{3}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Ending) GetError() *Error {
@@ -415,7 +484,7 @@ type Letter struct {
 
 func (x *Letter) Reset() {
 	*x = Letter{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	mi := &file_mailroom_v1_store_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -427,7 +496,7 @@ func (x *Letter) String() string {
 func (*Letter) ProtoMessage() {}
 
 func (x *Letter) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	mi := &file_mailroom_v1_store_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -440,7 +509,7 @@ func (x *Letter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Letter.ProtoReflect.Descriptor instead.
 func (*Letter) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{4}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Letter) GetEnvelope() *Envelope {
@@ -500,7 +569,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[5]
+	mi := &file_mailroom_v1_store_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -512,7 +581,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[5]
+	mi := &file_mailroom_v1_store_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -525,7 +594,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{5}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Event) GetId() []byte {
@@ -591,7 +660,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[6]
+	mi := &file_mailroom_v1_store_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -603,7 +672,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[6]
+	mi := &file_mailroom_v1_store_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -616,7 +685,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{6}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Checkpoint) GetPosition() int64 {
@@ -694,7 +763,7 @@ type Saga struct {
 
 func (x *Saga) Reset() {
 	*x = Saga{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[7]
+	mi := &file_mailroom_v1_store_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -706,7 +775,7 @@ func (x *Saga) String() string {
 func (*Saga) ProtoMessage() {}
 
 func (x *Saga) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[7]
+	mi := &file_mailroom_v1_store_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -719,7 +788,7 @@ func (x *Saga) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Saga.ProtoReflect.Descriptor instead.
 func (*Saga) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{7}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Saga) GetState() []byte {
@@ -756,7 +825,7 @@ type EarlyEvent struct {
 
 func (x *EarlyEvent) Reset() {
 	*x = EarlyEvent{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[8]
+	mi := &file_mailroom_v1_store_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -768,7 +837,7 @@ func (x *EarlyEvent) String() string {
 func (*EarlyEvent) ProtoMessage() {}
 
 func (x *EarlyEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[8]
+	mi := &file_mailroom_v1_store_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -781,7 +850,7 @@ func (x *EarlyEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EarlyEvent.ProtoReflect.Descriptor instead.
 func (*EarlyEvent) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{8}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *EarlyEvent) GetContext() string {
@@ -816,7 +885,7 @@ var File_mailroom_v1_store_proto protoreflect.FileDescriptor
 
 const file_mailroom_v1_store_proto_rawDesc = "" +
 	"\n" +
-	"\x17mailroom/v1/store.proto\x12\vmailroom.v1\x1a\x1amailroom/v1/envelope.proto\"\xec\x02\n" +
+	"\x17mailroom/v1/store.proto\x12\vmailroom.v1\x1a\x1amailroom/v1/envelope.proto\"\xda\x02\n" +
 	"\x06Stored\x121\n" +
 	"\benvelope\x18\x01 \x01(\v2\x15.mailroom.v1.EnvelopeR\benvelope\x12+\n" +
 	"\x06target\x18\x02 \x01(\v2\x13.mailroom.v1.TargetR\x06target\x12\x1a\n" +
@@ -826,14 +895,13 @@ const file_mailroom_v1_store_proto_rawDesc = "" +
 	"\n" +
 	"keep_nanos\x18\x05 \x01(\x03R\tkeepNanos\x12\x1a\n" +
 	"\baudience\x18\x06 \x01(\rR\baudience\x12\x1a\n" +
-	"\boptional\x18\a \x01(\bR\boptional\x12\x16\n" +
-	"\x06writer\x18\b \x01(\tR\x06writer\x126\n" +
+	"\boptional\x18\a \x01(\bR\boptional\x126\n" +
 	"\n" +
 	"recipients\x18\t \x03(\v2\x16.mailroom.v1.RecipientR\n" +
 	"recipients\x12 \n" +
 	"\fmay_have_run\x18\n" +
 	" \x01(\bR\n" +
-	"mayHaveRun\"\xc6\x01\n" +
+	"mayHaveRunJ\x04\b\b\x10\t\"\xc6\x01\n" +
 	"\tRecipient\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.mailroom.v1.Recipient.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\"\n" +
@@ -849,7 +917,13 @@ const file_mailroom_v1_store_proto_rawDesc = "" +
 	"\x04kind\x18\x01 \x01(\rR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x14\n" +
-	"\x05topic\x18\x04 \x01(\tR\x05topic\"\xaa\x01\n" +
+	"\x05topic\x18\x04 \x01(\tR\x05topic\"\x8f\x01\n" +
+	"\x06Member\x12\x1a\n" +
+	"\bentities\x18\x01 \x01(\tR\bentities\x12\x16\n" +
+	"\x06queues\x18\x02 \x03(\tR\x06queues\x12\x14\n" +
+	"\x05types\x18\x03 \x03(\tR\x05types\x12\x18\n" +
+	"\aleaving\x18\x04 \x01(\bR\aleaving\x12!\n" +
+	"\fasked_micros\x18\x05 \x01(\x03R\vaskedMicros\"\xaa\x01\n" +
 	"\x06Ending\x12(\n" +
 	"\x05error\x18\x01 \x01(\v2\x12.mailroom.v1.ErrorR\x05error\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12(\n" +
@@ -912,36 +986,37 @@ func file_mailroom_v1_store_proto_rawDescGZIP() []byte {
 }
 
 var file_mailroom_v1_store_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mailroom_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_mailroom_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_mailroom_v1_store_proto_goTypes = []any{
 	(Recipient_Kind)(0), // 0: mailroom.v1.Recipient.Kind
 	(*Stored)(nil),      // 1: mailroom.v1.Stored
 	(*Recipient)(nil),   // 2: mailroom.v1.Recipient
 	(*Target)(nil),      // 3: mailroom.v1.Target
-	(*Ending)(nil),      // 4: mailroom.v1.Ending
-	(*Letter)(nil),      // 5: mailroom.v1.Letter
-	(*Event)(nil),       // 6: mailroom.v1.Event
-	(*Checkpoint)(nil),  // 7: mailroom.v1.Checkpoint
-	(*Saga)(nil),        // 8: mailroom.v1.Saga
-	(*EarlyEvent)(nil),  // 9: mailroom.v1.EarlyEvent
-	nil,                 // 10: mailroom.v1.Saga.TimeoutsEntry
-	(*Envelope)(nil),    // 11: mailroom.v1.Envelope
-	(*Error)(nil),       // 12: mailroom.v1.Error
-	(*Reply)(nil),       // 13: mailroom.v1.Reply
+	(*Member)(nil),      // 4: mailroom.v1.Member
+	(*Ending)(nil),      // 5: mailroom.v1.Ending
+	(*Letter)(nil),      // 6: mailroom.v1.Letter
+	(*Event)(nil),       // 7: mailroom.v1.Event
+	(*Checkpoint)(nil),  // 8: mailroom.v1.Checkpoint
+	(*Saga)(nil),        // 9: mailroom.v1.Saga
+	(*EarlyEvent)(nil),  // 10: mailroom.v1.EarlyEvent
+	nil,                 // 11: mailroom.v1.Saga.TimeoutsEntry
+	(*Envelope)(nil),    // 12: mailroom.v1.Envelope
+	(*Error)(nil),       // 13: mailroom.v1.Error
+	(*Reply)(nil),       // 14: mailroom.v1.Reply
 }
 var file_mailroom_v1_store_proto_depIdxs = []int32{
-	11, // 0: mailroom.v1.Stored.envelope:type_name -> mailroom.v1.Envelope
+	12, // 0: mailroom.v1.Stored.envelope:type_name -> mailroom.v1.Envelope
 	3,  // 1: mailroom.v1.Stored.target:type_name -> mailroom.v1.Target
 	2,  // 2: mailroom.v1.Stored.recipients:type_name -> mailroom.v1.Recipient
 	0,  // 3: mailroom.v1.Recipient.kind:type_name -> mailroom.v1.Recipient.Kind
-	12, // 4: mailroom.v1.Ending.error:type_name -> mailroom.v1.Error
-	13, // 5: mailroom.v1.Ending.reply:type_name -> mailroom.v1.Reply
-	11, // 6: mailroom.v1.Letter.envelope:type_name -> mailroom.v1.Envelope
+	13, // 4: mailroom.v1.Ending.error:type_name -> mailroom.v1.Error
+	14, // 5: mailroom.v1.Ending.reply:type_name -> mailroom.v1.Reply
+	12, // 6: mailroom.v1.Letter.envelope:type_name -> mailroom.v1.Envelope
 	3,  // 7: mailroom.v1.Letter.target:type_name -> mailroom.v1.Target
-	4,  // 8: mailroom.v1.Letter.ending:type_name -> mailroom.v1.Ending
-	10, // 9: mailroom.v1.Saga.timeouts:type_name -> mailroom.v1.Saga.TimeoutsEntry
-	9,  // 10: mailroom.v1.Saga.early:type_name -> mailroom.v1.EarlyEvent
-	6,  // 11: mailroom.v1.EarlyEvent.envelope:type_name -> mailroom.v1.Event
+	5,  // 8: mailroom.v1.Letter.ending:type_name -> mailroom.v1.Ending
+	11, // 9: mailroom.v1.Saga.timeouts:type_name -> mailroom.v1.Saga.TimeoutsEntry
+	10, // 10: mailroom.v1.Saga.early:type_name -> mailroom.v1.EarlyEvent
+	7,  // 11: mailroom.v1.EarlyEvent.envelope:type_name -> mailroom.v1.Event
 	12, // [12:12] is the sub-list for method output_type
 	12, // [12:12] is the sub-list for method input_type
 	12, // [12:12] is the sub-list for extension type_name
@@ -961,7 +1036,7 @@ func file_mailroom_v1_store_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mailroom_v1_store_proto_rawDesc), len(file_mailroom_v1_store_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,160 @@
+package durable
+
+import (
+	"cmp"
+	"container/heap"
+	"slices"
+)
+
+const (
+	maxLines  = 100_000 // keys of one consumer whose turns it knows; the rest wait in the store
+	maxPlaces = 1 << 18 // shared out among those, to say how many of each one's rows it knows
+	maxDepth  = 256     // of one
+)
+
+// place is where a row stands among those of its queue.
+type place struct {
+	priority int
+	seq      int64
+}
+
+func (p place) compare(q place) int {
+	return cmp.Or(cmp.Compare(p.priority, q.priority), cmp.Compare(p.seq, q.seq))
+}
+
+// turn is a row of a line.
+type turn struct {
+	place
+	key int64
+}
+
+// line is the rows of one key. They run one at a time, in the order of their seq.
+type line struct {
+	key     int64
+	rows    []place
+	unread  int64 // unless 0, the store may have more from this seq on; rows has all before it
+	running int
+	index   int // in the heap, or -1
+}
+
+// lines is the order of the keys that one consumer owns. It is only what the store has said, so it can be dropped and read again.
+// It does no input or output, and the keeper's lock guards it.
+type lines struct {
+	byKey  map[int64]*line
+	next   lineHeap // those whose first row can run
+	toRead map[int64]*line
+
+	cursor int64 // every row up to this seq has been added, but for those that since could not see
+	since  snapshot
+}
+
+func newLines() *lines { return &lines{byKey: map[int64]*line{}, toRead: map[int64]*line{}} }
+
+func (ls *lines) isFull() bool { return len(ls.byKey) >= maxLines }
+
+// depth is how many rows of a line are kept.
+func (ls *lines) depth() int { return min(max(maxPlaces/(len(ls.byKey)+1), 2), maxDepth) }
+
+// change applies an edit to a key's line, and then files the line by what it has become.
+func (ls *lines) change(key int64, edit func(*line)) {
+	l := ls.byKey[key]
+	if l == nil {
+		l = &line{key: key, index: -1}
+		ls.byKey[key] = l
+	}
+	edit(l)
+	switch canRun := len(l.rows) > 0 && l.running == 0; {
+	case canRun && l.index < 0:
+		heap.Push(&ls.next, l)
+	case canRun:
+		heap.Fix(&ls.next, l.index)
+	case l.index >= 0:
+		heap.Remove(&ls.next, l.index)
+	}
+	if len(l.rows) == 0 && l.unread != 0 {
+		ls.toRead[key] = l
+		return
+	}
+	if delete(ls.toRead, key); len(l.rows)+l.running == 0 {
+		delete(ls.byKey, key)
+	}
+}
+
+// add notes a row. It may have been added before.
+func (ls *lines) add(t turn) {
+	ls.change(t.key, func(l *line) {
+		at, isKnown := slices.BinarySearchFunc(l.rows, t.seq, func(p place, seq int64) int { return cmp.Compare(p.seq, seq) })
+		if isKnown || l.unread != 0 && t.seq >= l.unread {
+			return
+		}
+		if l.rows = slices.Insert(l.rows, at, t.place); len(l.rows) > ls.depth() {
+			last := len(l.rows) - 1
+			l.rows, l.unread = l.rows[:last], l.rows[last].seq
+		}
+	})
+}
+
+// fill gives a line the first of its unread rows. If there are as many as the limit, there may be more.
+func (ls *lines) fill(key int64, rows []place, limit int) {
+	slices.SortFunc(rows, func(a, b place) int { return cmp.Compare(a.seq, b.seq) })
+	ls.change(key, func(l *line) {
+		if l.rows, l.unread = rows, 0; len(rows) >= limit {
+			l.rows, l.unread = rows[:limit], rows[limit-1].seq+1
+		}
+	})
+}
+
+// reread forgets a line's rows, since another transaction has changed it.
+func (ls *lines) reread(key int64) { ls.change(key, func(l *line) { l.rows, l.unread = nil, 1 }) }
+
+// start counts a row of a key as running, and end undoes that.
+func (ls *lines) start(key int64) { ls.change(key, func(l *line) { l.running++ }) }
+func (ls *lines) end(key int64)   { ls.change(key, func(l *line) { l.running-- }) }
+
+// take starts up to so many rows, the most urgent first.
+func (ls *lines) take(limit int) (turns []turn) {
+	for len(turns) < limit && len(ls.next) > 0 {
+		ls.change(ls.next[0].key, func(l *line) {
+			turns = append(turns, turn{l.rows[0], l.key})
+			l.rows = l.rows[1:]
+			l.running++
+		})
+	}
+	return turns
+}
+
+// putBack undoes take for a row that was not leased.
+func (ls *lines) putBack(t turn) {
+	ls.add(t)
+	ls.end(t.key)
+}
+
+// soon returns up to so many of the rows that take would give early.
+func (ls *lines) soon(limit int) (seqs []int64) {
+	for _, l := range ls.next[:min(len(ls.next), limit)] {
+		seqs = append(seqs, l.rows[0].seq)
+	}
+	return seqs
+}
+
+type lineHeap []*line
+
+func (h lineHeap) Len() int           { return len(h) }
+func (h lineHeap) Less(i, j int) bool { return h[i].rows[0].compare(h[j].rows[0]) < 0 }
+
+func (h lineHeap) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].index, h[j].index = i, j
+}
+
+func (h *lineHeap) Push(x any) {
+	l := x.(*line) //nolint:forcetypeassert // it holds nothing else
+	l.index, *h = len(*h), append(*h, l)
+}
+
+func (h *lineHeap) Pop() any {
+	last := len(*h) - 1
+	l := (*h)[last]
+	(*h)[last], *h, l.index = nil, (*h)[:last], -1
+	return l
+}

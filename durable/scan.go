@@ -1,0 +1,115 @@
+package durable
+
+const (
+	scanPage  = 2000 // rows that one scan goes on by
+	maxFills  = 128  // lines that it reads more of
+	sweepPage = 1000 // blocks that it deletes
+)
+
+// scan is one read of the keyed rows of a consumer's shards, to bring its lines up to date. It reads no message.
+type scan struct {
+	cursor int64
+	since  snapshot
+	page   int             // 0 while the lines are full
+	toFill map[int64]int64 // the first unread seq, by key
+	depth  int
+
+	// What came of it:
+	filled    map[int64][]place
+	unblocked []int64
+	found     []turn
+	count     int // of the page's rows, in any shard
+	last      int64
+}
+
+// newScan needs the keeper's lock.
+func newScan(ls *lines) *scan {
+	s := &scan{cursor: ls.cursor, last: ls.cursor, since: ls.since, depth: ls.depth()}
+	if !ls.isFull() {
+		s.page = scanPage
+	}
+	if len(ls.toRead) > 0 {
+		s.toFill, s.filled = map[int64]int64{}, map[int64][]place{}
+	}
+	for key, l := range ls.toRead {
+		if len(s.toFill) == maxFills {
+			break
+		}
+		s.toFill[key] = l.unread
+	}
+	return s
+}
+
+// scan reads new rows last. A key's earlier rows committed before its later ones were sent, so it finds every row that must precede one that it has filled a line with.
+func (t *txn) scan(s *scan, queues []string, shards shardSet, sweeps bool) {
+	t.fill(s, queues)
+	if sweeps && s.page > 0 {
+		ended := sqlf(`? LIMIT ?`, selectEndedBlocks(queues, shards), sweepPage)
+		t.send(sqlf(`DELETE FROM @blocks WHERE seq ? RETURNING key_hash`, t.store.among(ended)), collect(&s.unblocked))
+	}
+	const columns = `seq, key_hash, priority`
+	var pages []query
+	for _, queue := range queues {
+		pages = append(pages, sqlf(`SELECT `+columns+` FROM @messages WHERE state = 6 AND ? ORDER BY queue, seq LIMIT ?`,
+			t.store.equalAndFrom(`queue`, sqlf(`?`, queue), s.cursor+1), s.page))
+	}
+	rows := []query{sqlf(`? ORDER BY seq LIMIT ?`, unionOf(pages), s.page)}
+	if s.since.isTaken() {
+		rows = append(rows, writtenSince(s.since, columns, `@messages`, sqlf(`queue IN (?) AND state + 0 = 6 AND seq + 0 <= ?`, listOf(queues), s.cursor)))
+	}
+	t.send(sqlf(`SELECT `+columns+`, CASE WHEN ? THEN NOT ? ELSE 1 = 0 END FROM (?) AS found`,
+		shards.holds(), isBlockedIn(queues, `found.key_hash`), unionOf(rows)), func(scan scanner) {
+		var row turn
+		var isOwn bool
+		if scan(&row.seq, &row.key, &row.priority, &isOwn); isOwn {
+			s.found = append(s.found, row)
+		}
+		if row.seq > s.cursor {
+			s.count, s.last = s.count+1, max(s.last, row.seq)
+		}
+	})
+}
+
+// fill reads the next rows of the lines that have run out. Those past the cursor are left to the scan.
+func (t *txn) fill(s *scan, queues []string) {
+	var rows [][]any
+	for key, from := range s.toFill {
+		for _, queue := range queues {
+			rows = append(rows, []any{queue, key, from})
+		}
+	}
+	if rows == nil {
+		return
+	}
+	next := sqlf(`SELECT n.seq FROM @messages AS n WHERE n.state = 6 AND n.key_hash = v.key_hash AND ? AND NOT ?
+		ORDER BY n.queue, n.seq LIMIT ?`,
+		t.store.equalAndFrom(`n.queue`, sqlf(`v.queue`), sqlf(`v.unread`)), isBlockedIn(queues, `v.key_hash`), s.depth)
+	q := sqlf(`SELECT m.seq, m.key_hash, m.priority FROM {rows} CROSS JOIN @messages AS m WHERE m.seq ?`, t.store.among(next))
+	t.forRows([]column{{"queue", text}, {"key_hash", number}, {"unread", number}}, rows, q.text, q.args, func(scan scanner) {
+		var row turn
+		if scan(&row.seq, &row.key, &row.priority); row.seq <= s.cursor {
+			s.filled[row.key] = append(s.filled[row.key], row.place)
+		}
+	})
+}
+
+// apply returns what there is still to scan for. It needs the keeper's lock.
+func (s *scan) apply(ls *lines, seen snapshot) (left cause) {
+	for key := range s.toFill {
+		ls.fill(key, s.filled[key], s.depth)
+	}
+	for _, key := range s.unblocked {
+		ls.reread(key)
+	}
+	for _, row := range s.found {
+		ls.add(row)
+	}
+	ls.cursor, ls.since = s.last, seen
+	if s.count == s.page {
+		left |= keyedRows
+	}
+	if len(s.unblocked) == sweepPage {
+		left |= endedBlocks
+	}
+	return left
+}

@@ -1,0 +1,236 @@
+SET client_encoding = 'UTF8';
+SET standard_conforming_strings = on;
+SELECT pg_catalog.set_config('search_path', '', false);
+SET check_function_bodies = false;
+SET xmloption = content;
+SET client_min_messages = warning;
+SET row_security = off;
+SET default_tablespace = '';
+SET default_table_access_method = heap;
+CREATE TABLE public.mailroom_blocks (
+    seq bigint NOT NULL,
+    queue text NOT NULL,
+    key_hash bigint NOT NULL,
+    is_watched integer NOT NULL
+);
+CREATE TABLE public.mailroom_checkpoints (
+    name text NOT NULL,
+    turn bigint NOT NULL,
+    held_until bigint NOT NULL,
+    checkpoint bytea
+);
+CREATE TABLE public.mailroom_controls (
+    name text NOT NULL,
+    version bigint NOT NULL,
+    control bytea
+);
+CREATE TABLE public.mailroom_entities (
+    name text NOT NULL,
+    key_digest bytea NOT NULL,
+    version bigint NOT NULL,
+    entity bytea NOT NULL
+);
+CREATE TABLE public.mailroom_epoch (
+    id integer NOT NULL,
+    latest bigint NOT NULL
+);
+CREATE TABLE public.mailroom_events (
+    "position" bigint NOT NULL,
+    stream bytea NOT NULL,
+    version bigint NOT NULL,
+    commit_key bytea,
+    created bigint NOT NULL,
+    kind text NOT NULL,
+    envelope bytea NOT NULL,
+    body bytea
+);
+ALTER TABLE public.mailroom_events ALTER COLUMN "position" ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME public.mailroom_events_position_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+CREATE TABLE public.mailroom_letters (
+    serial bytea NOT NULL,
+    actor bytea NOT NULL,
+    id bytea NOT NULL,
+    letter bytea NOT NULL
+);
+CREATE TABLE public.mailroom_members (
+    id bigint NOT NULL,
+    session bigint NOT NULL,
+    shards bigint NOT NULL,
+    member bytea NOT NULL
+);
+CREATE TABLE public.mailroom_messages (
+    seq bigint NOT NULL,
+    queue text NOT NULL,
+    state integer NOT NULL,
+    priority integer NOT NULL,
+    ticket bytea,
+    created bigint NOT NULL,
+    due bigint NOT NULL,
+    lease bigint DEFAULT 0 NOT NULL,
+    attempts integer DEFAULT 0 NOT NULL,
+    crashes integer DEFAULT 0 NOT NULL,
+    envelope bytea NOT NULL,
+    body bytea,
+    key_hash bigint,
+    holder bigint DEFAULT 0 NOT NULL,
+    written bigint DEFAULT 0 NOT NULL,
+    flow_key bytea
+);
+ALTER TABLE public.mailroom_messages ALTER COLUMN seq ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME public.mailroom_messages_seq_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+CREATE TABLE public.mailroom_results (
+    id bytea NOT NULL,
+    expires bigint NOT NULL,
+    ending bytea,
+    written bigint DEFAULT 0 NOT NULL
+);
+CREATE TABLE public.mailroom_sagas (
+    id bytea NOT NULL,
+    version bigint NOT NULL,
+    saga bytea
+);
+CREATE TABLE public.mailroom_schedules (
+    name text NOT NULL,
+    spec text NOT NULL,
+    zone text NOT NULL,
+    paused integer DEFAULT 0 NOT NULL,
+    due bigint NOT NULL,
+    envelope bytea NOT NULL,
+    body bytea
+);
+CREATE TABLE public.mailroom_schema (
+    version integer NOT NULL
+);
+CREATE TABLE public.mailroom_seen (
+    id bytea NOT NULL,
+    expires bigint NOT NULL
+);
+CREATE TABLE public.mailroom_sessions (
+    id bigint NOT NULL,
+    turn bigint NOT NULL,
+    expires bigint NOT NULL
+);
+CREATE TABLE public.mailroom_snapshots (
+    stream bytea NOT NULL,
+    version bigint NOT NULL,
+    revision bigint NOT NULL,
+    body bytea
+);
+CREATE TABLE public.mailroom_subscriptions (
+    type text NOT NULL,
+    name text NOT NULL
+);
+INSERT INTO public.mailroom_blocks (seq, queue, key_hash, is_watched) VALUES (3, 'handler:job', 9034623507299068960, 0);
+INSERT INTO public.mailroom_blocks (seq, queue, key_hash, is_watched) VALUES (12, 'subscription:watch.saga.timeouts', 5268512537555980973, 0);
+INSERT INTO public.mailroom_checkpoints (name, turn, held_until, checkpoint) VALUES ('reports.projection.items/takes', 1, 0, '\x4a0a73686f702f6164646564');
+INSERT INTO public.mailroom_checkpoints (name, turn, held_until, checkpoint) VALUES ('watch.events/takes', 1, 0, '\x4a0a73686f702f6164646564');
+INSERT INTO public.mailroom_checkpoints (name, turn, held_until, checkpoint) VALUES ('reports.items', 5, 0, '\x0803180338034003');
+INSERT INTO public.mailroom_epoch (id, latest) VALUES (1, 1798910050617942);
+INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (1, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 1, '\x676815d98627f94a47e6889fba2ed8ff0ce3a8a8', 1798910050441557, 'shop/added', '\x0a2630316132643736352d303038392d373837642d613738652d3861383332656261653132372d3112066261736b6574180120d5b2a894968399032a08636f6d6d69742d31320674656e616e74320461636d65', '\x7b224974656d223a22656e646564227d');
+INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (2, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 2, NULL, 1798910050441557, 'shop/added', '\x0a2630316132643736352d303038392d373837642d613738652d3861383332656261653132372d3212066261736b6574180220d5b2a894968399032a08636f6d6d69742d31320674656e616e74320461636d65', '\x7b224974656d223a226f74686572227d');
+INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (3, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 3, '\x6b604f9f83c941d5544d98c60919844f3d50f3f8', 1798910050448011, 'shop/added', '\x0a2630316132643736352d303039302d373032612d626136652d6337633164313864333839312d3312066261736b65741803208be5a894968399032a08636f6d6d69742d32', '\x7b224974656d223a226c697665227d');
+INSERT INTO public.mailroom_letters (serial, actor, id, letter) VALUES ('\x30316132643736352d303036352d373865392d626638612d636338323863623866346362', '\x6a6f6273', '\x6d189d35b4bd9bc7ad502cdbff708db79f3956fa', '\x0a330a036a6f6212106170706c69636174696f6e2f6a736f6e1a056a6f622d312a0364616e3a0674656e616e743a0461636d654003120f7b224974656d223a2264656164227d1a08080312046a6f627322650a580a3167617665207570206166746572203120617474656d70743a206e6f206b6574746c65733a206f7574206f662073746f636b12132a6572726f72732e6572726f72537472696e671801220c6f7574206f662073746f636b120766697874757265280128af8bb9ca8ee5c0fb18');
+INSERT INTO public.mailroom_members (id, session, shards, member) VALUES (3000496721890684446, 2959538684753531250, -1, '\x12066f7574626f78');
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (11, 'outbox', 0, 1048576, NULL, 1798910050459613, 8106110050459019, 0, 0, 0, '\x0a660a156d61696c726f6f6d2e736167612d74696d656f757412106170706c69636174696f6e2f6a736f6e1a2730343531353636312d633739632d343332392d383638302d3531306238346561376332632d31312a046c697665320c77617463682e6576656e747312170801121377617463682e736167612e74696d656f757473', '\x7b2253616761223a227761746368222c224e616d65223a2264697374616e74222c22546f6b656e223a2262393164303962362d623363632d343463362d613632362d313362386336313862643936222c224b6579223a2262476c325a513d3d222c224561726c79223a66616c73657d', 5268512537555980973, 0, 777, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (3, 'handler:job', 4, 1048576, NULL, 1798910050413506, 1798910050422265, 0, 2, 0, '\x0a230a036a6f6212106170706c69636174696f6e2f6a736f6e1a056a6f622d322a0372616512020803', '\x7b224974656d223a2272657472696564227d', 9034623507299068960, 0, 789, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (12, 'subscription:watch.saga.timeouts', 4, 1048576, NULL, 1798910050460751, 0, 0, 0, 0, '\x0a660a156d61696c726f6f6d2e736167612d74696d656f757412106170706c69636174696f6e2f6a736f6e1a2730343531353636312d633739632d343332392d383638302d3531306238346561376332632d31302a046c697665320c77617463682e6576656e747312170801121377617463682e736167612e74696d656f757473', '\x7b2253616761223a227761746368222c224e616d65223a22647565222c22546f6b656e223a2239303833323137352d303037382d343362342d383164652d633066336532303737323763222c224b6579223a2262476c325a513d3d222c224561726c79223a66616c73657d', 5268512537555980973, 0, 789, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (13, 'subscription:audit', 6, 1048576, NULL, 1798910050626617, 0, 0, 0, 0, '\x0a350a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d312a03616e6e3a0674656e616e743a0461636d6512020801', '\x7b224974656d223a226669727374227d', 5936966430532751371, 0, 797, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (14, 'subscription:audit', 6, 1, NULL, 1798910050636177, 0, 0, 0, 0, '\x0a290a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d322a03616e6e400112020801', '\x7b224974656d223a227365636f6e64227d', 5936966430532751371, 0, 799, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (15, 'subscription:audit', 4, 1, NULL, 1798910050637225, 0, 0, 0, 0, '\x0a240a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d33400112020801', '\x7b224974656d223a22757267656e74227d', NULL, 0, 801, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (16, 'subscription:audit', 0, 1048576, NULL, 1798910050639602, 7258118400000000, 0, 0, 0, '\x0a220a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d3412020801', '\x7b224974656d223a2264656c61796564227d', NULL, 0, 803, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (17, 'handler:quote', 4, 1048576, '\x0d425b6a73bf240c0310e71952d53ae99ddbe7d6', 1798910050643204, 0, 0, 0, 0, '\x0a220a0571756f746512106170706c69636174696f6e2f6a736f6e1a057265616479480412020803180b208090dfc04a288080e0baba9febc357', '\x7b224974656d223a22746f6173746572227d', NULL, 0, 805, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (18, 'handler:quote', 0, 1048576, '\x28d34dcb9d8afc69f610709086c3401b2a5b3c6e', 1798910050644872, 7258118400000000, 0, 0, 0, '\x0a220a0571756f746512106170706c69636174696f6e2f6a736f6e1a056c61746572480412020803180b208090dfc04a288080e0baba9febc357', '\x7b224974656d223a226c61746572227d', NULL, 0, 807, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (19, 'outbox', 6, 1048576, NULL, 1798910050677127, 1798910050677127, 0, 0, 0, '\x0a280a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d352a046f6c676112020801', '\x7b224974656d223a226f7574626f78227d', 5758522629445710655, 0, 819, NULL);
+INSERT INTO public.mailroom_results (id, expires, ending, written) VALUES ('\x32122d1e4715680e84322f423cfb06fed493fbb7', 8106110050379811, '\x1a1a0a03696e7412106170706c69636174696f6e2f6a736f6e1a01362801', 734);
+INSERT INTO public.mailroom_sagas (id, version, saga) VALUES ('\x33b7676670309f255bd42001235dc9fd90d0106b', 1, '\x0a107b225374657073223a5b227633225d7d122b0a03647565122439303833323137352d303037382d343362342d383164652d633066336532303737323763122f0a0764697374616e74122462393164303962362d623363632d343463362d613632362d313362386336313862643936');
+INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('nightly', '30 2 * * *', 'America/New_York', 1, 1798961400000000, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2630623564656233332d623633372d346164632d613134662d6535363762336436306439642d3712020803', '\x7b224974656d223a226e696768746c79227d');
+INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('often', '@every 5s', 'UTC', 1, 1798910055653371, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2630623564656233332d623633372d346164632d613134662d6535363762336436306439642d3812020803', '\x7b224974656d223a226f6674656e227d');
+INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('rare', '@every 1752000h0m0s', 'UTC', 0, 8106110050655259, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2630623564656233332d623633372d346164632d613134662d6535363762336436306439642d3912020803', '\x7b224974656d223a2272617265227d');
+INSERT INTO public.mailroom_schema (version) VALUES (2);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x224ac3337317377b8bb13784cba7f5d2084e8f06', 4952510050370928);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xa9d9c049178507735f1eb011a2576917df4b517b', 8106110050381765);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x3f44d18d299914b1c6f874fc2cb85bf03df86321', 8106110050413449);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xfbf7111cf2bdcb58a0bda287dc1579f79cd0f3f6', 8106110050449256);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x83e0c1a5181020a6af137f54deddc86e40c33347', 8106110050451289);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x119efc96f32db1c5b1c7f143df28b20a5d7be8f5', 8106110050453825);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xcaa47769491b530ef7ed1dd3e939bb9e3fcae422', 8106110050453825);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x43567e8ec2fd6d5f885b5d15472d78f9796735e6', 8106110050455020);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x5724329d93aa541d86ce3548cc2ca2e0abcd3d1f', 8106110050457344);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x76c966ab442ee472e371f98a0b5a27f4f09b1ba3', 8106110050457344);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x20f984fc94914130e95f2ac19785e8776c9a66bd', 8106110050459561);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x9d4a9abaadb01c4aa78ea0286cf87bf25057f706', 8106110050460720);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x5a9d3b4ea161d2e3d01bed1310668f4e602aff3b', 8106110050626528);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x9ebda072dd3d713c3c9c97729fcc744cb0ad3851', 8106110050636089);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x987cee9670cebf6546cd78e8062a85fcece154c2', 8106110050637191);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x50e0b4d3b04b87501a3088f0e2c7c5e2fecd590f', 8106110050639563);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x14e29db2fcab7d04735b58f52a559f7a98267e05', 4952510050642625);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xc944ee1b1b4089cbdcd2cada1e6254232fe16c09', 8106110050644235);
+INSERT INTO public.mailroom_sessions (id, turn, expires) VALUES (2959538684753531250, 1, 1798910065617790);
+INSERT INTO public.mailroom_snapshots (stream, version, revision, body) VALUES ('\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 2, -7887291836813961379, '\x7b224974656d73223a5b22656e646564222c226f74686572225d7d');
+INSERT INTO public.mailroom_subscriptions (type, name) VALUES ('order', 'audit');
+INSERT INTO public.mailroom_subscriptions (type, name) VALUES ('mailroom.saga-timeout', 'watch.saga.timeouts');
+INSERT INTO public.mailroom_subscriptions (type, name) VALUES ('added', 'watch.events');
+SELECT pg_catalog.setval('public.mailroom_events_position_seq', 3, true);
+SELECT pg_catalog.setval('public.mailroom_messages_seq_seq', 19, true);
+ALTER TABLE ONLY public.mailroom_blocks
+    ADD CONSTRAINT mailroom_blocks_pkey PRIMARY KEY (seq);
+ALTER TABLE ONLY public.mailroom_checkpoints
+    ADD CONSTRAINT mailroom_checkpoints_pkey PRIMARY KEY (name);
+ALTER TABLE ONLY public.mailroom_controls
+    ADD CONSTRAINT mailroom_controls_pkey PRIMARY KEY (name);
+ALTER TABLE ONLY public.mailroom_entities
+    ADD CONSTRAINT mailroom_entities_pkey PRIMARY KEY (name, key_digest);
+ALTER TABLE ONLY public.mailroom_epoch
+    ADD CONSTRAINT mailroom_epoch_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.mailroom_events
+    ADD CONSTRAINT mailroom_events_pkey PRIMARY KEY ("position");
+ALTER TABLE ONLY public.mailroom_letters
+    ADD CONSTRAINT mailroom_letters_pkey PRIMARY KEY (serial);
+ALTER TABLE ONLY public.mailroom_members
+    ADD CONSTRAINT mailroom_members_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.mailroom_messages
+    ADD CONSTRAINT mailroom_messages_pkey PRIMARY KEY (seq);
+ALTER TABLE ONLY public.mailroom_results
+    ADD CONSTRAINT mailroom_results_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.mailroom_sagas
+    ADD CONSTRAINT mailroom_sagas_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.mailroom_schedules
+    ADD CONSTRAINT mailroom_schedules_pkey PRIMARY KEY (name);
+ALTER TABLE ONLY public.mailroom_seen
+    ADD CONSTRAINT mailroom_seen_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.mailroom_sessions
+    ADD CONSTRAINT mailroom_sessions_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY public.mailroom_snapshots
+    ADD CONSTRAINT mailroom_snapshots_pkey PRIMARY KEY (stream);
+ALTER TABLE ONLY public.mailroom_subscriptions
+    ADD CONSTRAINT mailroom_subscriptions_pkey PRIMARY KEY (type, name);
+CREATE INDEX mailroom_blocks_line ON public.mailroom_blocks USING btree (key_hash);
+CREATE INDEX mailroom_blocks_watched ON public.mailroom_blocks USING btree (queue) WHERE (is_watched = 1);
+CREATE UNIQUE INDEX mailroom_events_commit ON public.mailroom_events USING btree (commit_key) WHERE (commit_key IS NOT NULL);
+CREATE UNIQUE INDEX mailroom_events_stream ON public.mailroom_events USING btree (stream, version);
+CREATE INDEX mailroom_letters_actor ON public.mailroom_letters USING btree (actor, serial);
+CREATE INDEX mailroom_messages_due ON public.mailroom_messages USING btree (due, seq) WHERE (state < 2);
+CREATE INDEX mailroom_messages_held ON public.mailroom_messages USING btree (holder) WHERE (holder <> 0);
+CREATE INDEX mailroom_messages_in_line ON public.mailroom_messages USING btree (queue, seq) WHERE (state = 6);
+CREATE INDEX mailroom_messages_line ON public.mailroom_messages USING btree (key_hash, queue, seq) WHERE ((state = 6) AND (key_hash IS NOT NULL));
+CREATE INDEX mailroom_messages_ready ON public.mailroom_messages USING btree (queue, priority, seq) WHERE (state = 4);
+CREATE INDEX mailroom_messages_suspect ON public.mailroom_messages USING btree (queue, seq) WHERE (state = 5);
+CREATE INDEX mailroom_messages_ticket ON public.mailroom_messages USING btree (ticket) WHERE (ticket IS NOT NULL);
+CREATE INDEX mailroom_messages_timed ON public.mailroom_messages USING btree (written) WHERE ((written > 0) AND ((state + 0) < 2));
+CREATE INDEX mailroom_messages_written ON public.mailroom_messages USING btree (queue, written) WHERE (written > 0);
+CREATE INDEX mailroom_results_expires ON public.mailroom_results USING btree (expires);
+CREATE INDEX mailroom_results_written ON public.mailroom_results USING btree (written) WHERE (written > 0);
+CREATE INDEX mailroom_schedules_due ON public.mailroom_schedules USING btree (due) WHERE (paused = 0);
+CREATE INDEX mailroom_seen_expires ON public.mailroom_seen USING btree (expires);
