@@ -7,12 +7,16 @@ import (
 	"context"
 	"net"
 	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/check"
 	"github.com/mailroom/mailroom/internal/servertest"
+	"github.com/mailroom/mailroom/transport/broker"
 )
 
 // tripwire cuts a node off as it is about to write the last of some texts, having written the others in their order.
@@ -65,6 +69,7 @@ const (
 	diversion  = `{"diversion":`
 	aCopy      = "vnd.mailroom.moved"
 	anAck      = "xack"
+	aDeletion  = "return redis.call('zrem', temporary" // of a queue
 	aFence     = "vnd.mailroom.fence"
 )
 
@@ -121,4 +126,27 @@ func TestACrashInADiversionKeepsEachKeysOrder(t *testing.T) {
 			check.Equal(t, shop.letters(), 0)
 		})
 	}
+}
+
+func TestCopiesThatWereNeverConfirmedKeepTheirKeysOrder(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop := s.rollBackKeys()
+	old := s.tapped(func(request string) fault {
+		return when(strings.Contains(request, aCopy), answerLost)
+	}).tillOfKeys(false, broker.SendLimit(time.Second))
+	listen[sale](old.System, "audit")
+	shop.publishRefunds(1000)
+	check.Await(t, "a move that fails", func() bool { return old.says("cannot be moved aside") })
+	check.OK(t, old.Close())
+
+	var isMended atomic.Bool
+	publishEach[order](shop, -1, 0)
+	next := newLedger(t, s.tapped(func(request string) fault {
+		return when(!isMended.Load() && strings.Contains(request, "mailroom.waiting.") && !strings.Contains(request, "mailroom.roster"), requestLost)
+	}).tillOfKeys(true))
+	next.reaches(1)
+	check.Equal(t, next.All()[0], -1) // no refund runs from the main queue while its copy may run from the side queue
+	isMended.Store(true)
+	next.reaches(1001)
 }

@@ -55,16 +55,15 @@ func (s *session) divert(ctx context.Context) error {
 	if len(lanes) > 0 {
 		d, err = r.Divert(s.intake, f.rosterQueue(), lanes)
 	}
-	left := slices.Concat(runs...)
-	taken := len(left)
+	left, mayHaveCopied := slices.Concat(runs...), false
 	if err == nil {
-		left, err = s.copyRuns(ctx, f.orderedSide, runs, d)
+		left, mayHaveCopied, err = s.copyRuns(ctx, f.orderedSide, runs, d)
 	}
 	s.putBack(left)
 	switch {
 	case d.Serial == "":
 		return err
-	case len(left) == taken:
+	case !mayHaveCopied:
 		return errors.Join(err, r.EndDiversion(ctx, d.Serial))
 	}
 	return errors.Join(err, f.broker.sendFence(ctx, f.orderedSide, fence{diversion: d.Serial}))

@@ -34,8 +34,8 @@ func keyOfSale[S sale](s S) string {
 }
 
 // tillOfKeys is a build whose types have keys. Only a new one has refunds.
-func (s *server) tillOfKeys(isNew bool) till {
-	n := till{newSystem(s.t), s.t, s.open()}
+func (s *server) tillOfKeys(isNew bool, opts ...broker.Option) till {
+	n := till{newSystem(s.t), s.t, s.open(opts...)}
 	check.OK(s.t, actors.Register[order](n.System, "order", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[order])))
 	if isNew {
 		check.OK(s.t, actors.Register[refund](n.System, "refund", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[refund])))

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/guard"
@@ -113,19 +114,20 @@ func (s *session) move(ctx context.Context, to Queue, claim roster.Claim) error 
 	s.turn.Lock()
 	batch := s.waiting.takeMovable(claim)
 	s.turn.Unlock()
-	left, err := s.copyRuns(ctx, to, slices.Collect(slices.Chunk(batch, 1)), roster.Diversion{})
+	left, _, err := s.copyRuns(ctx, to, slices.Collect(slices.Chunk(batch, 1)), roster.Diversion{})
 	s.putBack(left)
 	return err
 }
 
 // copyRuns moves several runs at once, each in its order, and returns the waiters that stay.
-// It holds no turn, so that the rest go on meanwhile.
-func (s *session) copyRuns(ctx context.Context, to Queue, runs [][]waiter, d roster.Diversion) (left []waiter, err error) {
+// One that stays may have a copy all the same. It holds no turn, so that the rest go on meanwhile.
+func (s *session) copyRuns(ctx context.Context, to Queue, runs [][]waiter, d roster.Diversion) (left []waiter, mayHaveCopied bool, err error) {
 	starts, stop := context.WithCancelCause(s.intake)
 	defer stop(nil)
 	isPast := func(t time.Time) bool { return d.Serial != "" && time.Now().After(t) }
 	rests := slices.Clone(runs)
 	var sends sync.WaitGroup
+	var mayHaveArrived atomic.Bool
 	turns := make(chan struct{}, movesAtOnce)
 	for i := range rests {
 		turns <- struct{}{}
@@ -134,6 +136,9 @@ func (s *session) copyRuns(ctx context.Context, to Queue, runs [][]waiter, d ros
 			for ; len(rests[i]) > 0 && starts.Err() == nil && !isPast(d.StartBy) && !rests[i][0].hold.isGone(); rests[i] = rests[i][1:] {
 				one := &rests[i][0]
 				err := guard.Call(func() error { return one.copyTo(ctx, to, d.Serial) })
+				if err == nil || errors.Is(err, sentinel.ErrOutcomeUnknown) {
+					mayHaveArrived.Store(true)
+				}
 				if one.isTooLarge = errors.Is(err, sentinel.ErrTooLarge); err != nil && !one.isTooLarge {
 					stop(err)
 				}
@@ -145,7 +150,7 @@ func (s *session) copyRuns(ctx context.Context, to Queue, runs [][]waiter, d ros
 		})
 	}
 	sends.Wait()
-	return slices.Concat(rests...), context.Cause(starts)
+	return slices.Concat(rests...), mayHaveArrived.Load(), context.Cause(starts)
 }
 
 // putBack ends a move, and returns the waiters that stay to their places.
