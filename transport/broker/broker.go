@@ -86,18 +86,19 @@ type Broker struct {
 
 	catalogue atomic.Pointer[catalogue]
 	topology  topology
+	sentTo    queueSet // the handlers' queues, with no order
 	requests  requests
 	split     splitLetters
 
 	roster      *roster.Roster
 	rosterFails atomic.Bool
 	sideNews    chan struct{}         // the roster has been refreshed
-	usesRoster  atomic.Bool           // it has listened, or sent a key To a node
+	usesRoster  atomic.Bool           // it has listened, or sent to a handler, or a key To a node
 	sideTrouble atomic.Pointer[error] // why it does not consume a side queue
 
-	turn      sync.Mutex // one change of types or listeners at a time
-	inbox     *feed
-	inboxSide *feed
+	turn       sync.Mutex // one change of types or listeners at a time
+	inbox      *feed
+	inboxSides []Queue // that have feeds
 
 	mu        sync.Mutex
 	listeners map[*listener]struct{}
@@ -186,7 +187,7 @@ func (b *Broker) Start(host transport.Host) error {
 }
 
 // Health returns nil if every queue is being consumed, and otherwise why one is not.
-// If messages wait for another build and nothing else is wrong, it matches actors.ErrWaiting.
+// If messages wait for another build or behind stuck ones, and nothing else is wrong, it matches actors.ErrWaiting.
 func (b *Broker) Health() error {
 	if b.ctx.Err() != nil {
 		return b.errClosed()
@@ -200,6 +201,8 @@ func (b *Broker) Health() error {
 			return *err
 		} else if err != nil {
 			waits = append(waits, *err)
+		} else if f.isStopped.Load() {
+			waits = append(waits, stoppedError{f.source})
 		}
 	}
 	if err := b.sideTrouble.Load(); err != nil {

@@ -54,6 +54,9 @@ func (b *Broker) rosterRefreshed(err error) {
 	if failed := err != nil && !b.lacksRoster(err); b.rosterFails.Swap(failed) != failed && failed {
 		b.log(slog.LevelWarn, "the roster could not be brought up to date; trying again", "error", err)
 	}
+	if b.roster.HasRetirements() { // which may delete a queue
+		b.topology.forget()
+	}
 	b.tellFeeds()
 	wait.Poke(b.sideNews)
 }
@@ -146,14 +149,17 @@ func (b *Broker) roles() map[roster.Queue]roster.Role {
 	for _, l := range listeners {
 		inbox.Takes = append(inbox.Takes, b.claims(l.inboxActor(), *l.types.Load())...)
 		queues := l.queuesAmong(listeners)
-		for q := range queues {
+		for q, handles := range queues {
 			role := roster.Role{Knows: b.claims("", c.onTopic(q.Topic)), Evictable: q.Temporary}
-			if l.endpoint.Kind == transport.Subscription {
+			switch {
+			case l.endpoint.Kind == transport.Subscription:
 				role.Takes = b.claims("", l.typesOn(q.Topic))
 				if l.hasFound(q) {
 					role.Takes = append(role.Takes, l.formerClaims(q.Topic)...)
 				}
-			} else if !l.isShared(c, q.Topic) {
+			case handles != "":
+				role.Takes = []roster.Claim{handlersClaim(q, handles)}
+			case !l.isShared(c, q.Topic):
 				continue
 			}
 			roles[l.rosterQueue(q)] = role
@@ -171,6 +177,15 @@ func (b *Broker) roles() map[roster.Queue]roster.Role {
 		roles[rosterQueueOf(b.inboxOf(host.Node))] = inbox
 	}
 	return roles
+}
+
+// handlersClaim is what the handler of a type takes from one of its queues, which may be named for an alias.
+func handlersClaim(q Queue, typ string) roster.Claim {
+	claim := claimOf("", q.handles())
+	if q.handles() != typ {
+		claim.AliasOf = typ
+	}
+	return claim
 }
 
 // typesOn returns those of the endpoint's types that it takes from a topic.
@@ -210,8 +225,8 @@ func (l *listener) record(ctx context.Context) error {
 	return nil
 }
 
-// unserved returns an error for each subscription of which this node knows that its messages
-// wait: one to a type that the node has published, or one that it runs with fewer types.
+// unserved returns an error for each queue of which this node knows that its messages wait: a handler's that it has
+// sent to, or that of a subscription to a type that it has published, or of one that it runs with fewer types.
 func (b *Broker) unserved() (waits []error) {
 	view, roles, c := b.roster.Latest(), b.roles(), b.catalogue.Load()
 	runs := map[string]bool{}
@@ -226,6 +241,13 @@ func (b *Broker) unserved() (waits []error) {
 	for _, q := range view.Queues() {
 		if _, isOwn := roles[q]; isOwn || b.isInbox(q) {
 			continue // its feed knows what waits there
+		}
+		if to := (Queue{Topic: q.Topic, Name: q.Name}); to.ForHandler() {
+			if claim := claimOf("", to.handles()); b.sentTo.has(to) && view.Takes(q, claim) && !view.IsServed(q, claim) {
+				waits = append(waits, fmt.Errorf(`%w: no running node handles type %q, so what is sent waits in %s; start one, or call RetireType with the subscription ""`,
+					sentinel.ErrWaiting, claim.Type, to))
+			}
+			continue
 		}
 		for _, claim := range view.Taken(q) {
 			t := c.byName[claim.Type]

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -20,11 +21,12 @@ import (
 //  3. A fence follows them through the side queue, and deletes the list once they are settled. See fence.go.
 //
 // A crash at any step leaves the messages in one queue or both, and the later ones of their keys behind them.
+//
+// If several types wait and only some get their builds back, the others could fill the side queue's
+// consumer. They are then diverted in the same way to a further side queue, and a key runs from the last that lists it.
 
 // canDivert reports whether the feed's queue can have an ordered side queue.
-func (f *feed) canDivert() bool {
-	return !f.isSide() && !f.queue.Temporary && !f.queue.ForHandler() && f.broker.profile.Features.Order
-}
+func (f *feed) canDivert() bool { return len(f.chain.later) > 0 }
 
 // isDiverted reports whether earlier messages of the lane may be in the side queue. It is called in the session's turn.
 func (h *hold) isDiverted(ctx context.Context, l lane) (bool, error) {
@@ -34,7 +36,7 @@ func (h *hold) isDiverted(ctx context.Context, l lane) (bool, error) {
 	} else if _, isOnItsWay := s.diverting[l]; isOnItsWay {
 		return true, nil
 	}
-	diverted, err := f.broker.roster.IsDiverted(ctx, f.rosterQueue(), rosterQueueOf(f.orderedSide), l, h.at)
+	diverted, err := f.broker.roster.IsDiverted(ctx, f.rosterQueue(), f.chain.later, l, h.at)
 	return diverted, unsure(err)
 }
 
@@ -42,22 +44,26 @@ func (h *hold) isDiverted(ctx context.Context, l lane) (bool, error) {
 func (s *session) divert(ctx context.Context) error {
 	f, r := s.feed, s.feed.broker.roster
 	s.turn.Lock()
-	runs := s.dueRuns()
+	runs, lacks := s.dueRuns(), s.lacks()
 	s.turn.Unlock()
 	if len(runs) == 0 {
 		return nil
 	}
-	if err := f.prepareSide(s.intake, f.orderedSide, roster.Role{Knows: []roster.Claim{runs[0][0].claim}}); err != nil || !r.MayDivert(rosterQueueOf(f.orderedSide)) {
+	knows := lacks
+	if len(knows) == 0 { // a record needs a claim
+		knows = []roster.Claim{runs[0][0].claim}
+	}
+	if err := f.prepareSide(s.intake, f.chain.next, roster.Role{Knows: knows}); err != nil || !r.MayDivert(f.chain.later[0]) {
 		return err
 	}
 	runs, lanes := s.takeRuns()
 	d, err := roster.Diversion{}, error(nil)
 	if len(lanes) > 0 {
-		d, err = r.Divert(s.intake, f.rosterQueue(), lanes)
+		d, err = r.Divert(s.intake, f.rosterQueue(), f.isSide(), lanes, lacks)
 	}
 	left, mayHaveCopied := slices.Concat(runs...), false
 	if err == nil {
-		left, mayHaveCopied, err = s.copyRuns(ctx, f.orderedSide, runs, d)
+		left, mayHaveCopied, err = s.copyRuns(ctx, f.chain.next, runs, d)
 	}
 	s.putBack(left)
 	switch {
@@ -66,7 +72,7 @@ func (s *session) divert(ctx context.Context) error {
 	case !mayHaveCopied:
 		return errors.Join(err, r.EndDiversion(ctx, d.Serial))
 	}
-	return errors.Join(err, f.broker.sendFence(ctx, f.orderedSide, fence{diversion: d.Serial}))
+	return errors.Join(err, f.broker.sendFence(ctx, f.chain.next, fence{diversion: d.Serial}))
 }
 
 // dueRuns returns the waiters to divert now, lane by lane, or nil. It is called in the session's turn.
@@ -93,15 +99,37 @@ func (s *session) dueRuns() (runs [][]waiter) {
 		runs[i] = append(runs[i], one)
 		all.add(one.hold)
 	}
-	isDue := all.needsMoving()
-	if len(runs) > 0 && !s.awaitsBuild() {
-		// The side queue is being emptied. To go on adding to it would keep a busy key there for good.
-		isDue = time.Since(runs[0][0].hold.at) > f.broker.deadline
+	if len(runs) == 0 {
+		return nil
+	}
+	isDue, isOld := all.needsMoving(), time.Since(runs[0][0].hold.at) > f.broker.deadline
+	switch lacks := s.lacks(); {
+	case len(lacks) == 0: // The side queue is being emptied. To go on adding to it would keep a busy key there for good.
+		isDue = isOld
+	case f.isSide(): // A driver may give a consumer only a few messages of each track.
+		isDue = (isDue || isOld) && s.mayHoldUpOthers(lacks)
 	}
 	if !isDue {
 		return nil
 	}
 	return runs
+}
+
+// lacks returns what the main queue is for, and no running node takes. It is called in the session's turn.
+func (s *session) lacks() []roster.Claim {
+	claims := slices.AppendSeq(s.feed.broker.roster.Latest().Untaken(rosterQueueOf(s.feed.queue)), maps.Keys(s.waiting.lacking))
+	slices.SortFunc(claims, roster.CompareClaims)
+	return slices.Compact(claims)
+}
+
+// mayHoldUpOthers reports whether a side queue may have messages that could run, beyond those that wait for what is lacked.
+func (s *session) mayHoldUpOthers(lacks []roster.Claim) bool {
+	f, view := s.feed, s.feed.broker.roster.Latest()
+	if view.HasDiversionForOther(f.chain.previous, lacks) {
+		return true
+	}
+	// An inbox's messages with no key are in no diversion, so only the record tells what they were moved for.
+	return f.queue.Sole && s.isFull() && roster.HasOther(view.Known(f.rosterQueue()), lacks)
 }
 
 // runningKeys returns the serial of each key's first message that a mailbox has been given. A later

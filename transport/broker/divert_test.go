@@ -296,3 +296,50 @@ func TestADriversLetterFromASideQueueShowsItsMessage(t *testing.T) {
 	ids := listen[sale](s.tillOfKeys(true).System, "audit")
 	check.Await(t, "the replay", func() bool { return slices.Contains(ids.All(), l.ID) })
 }
+
+func TestATypeThatReturnsDoesNotWaitBehindOneThatHasNot(t *testing.T) {
+	t.Parallel()
+	const count = 66 // of 1 MiB, which is more than a consumer holds
+	s := startServer(t)
+	next := s.tillOfKeys(true).withScans()
+	listen[sale](next.System, "audit")
+	check.OK(t, next.Close())
+	shop, old := s.tillOfKeys(true).withScans(), s.tillOfKeys(false)
+	scans := make([]scan, count)
+	for i := range scans {
+		scans[i] = scan{int64(i) * keyCount, strings.Repeat("x", 1<<20)}
+	}
+	check.Must(actors.PublishAll(t.Context(), shop.System, scans))
+	listen[sale](old.System, "audit")
+	client := s.client()
+	hasMoved := func() bool { return check.Must(client.XLen(t.Context(), "sales").Result()) < 4 }
+	check.Await(t, "the move of the scans", hasMoved)
+	publishEach[refund](shop, -1000, 0)
+	publishEach[order](shop, count*keyCount, count*keyCount+1) // behind the scans in their key
+	check.Await(t, "the move of the refunds", hasMoved)
+	check.OK(t, old.Close())
+
+	partial := s.tillOfKeys(true)
+	refunds := newLedger(t, partial)
+	refunds.reaches(1000)
+	publishEach[order](shop, 1, 2)
+	refunds.reaches(1001)
+	check.OK(t, partial.Close())
+
+	newLedger(t, s.tillOfKeys(true).withScans()).reaches(count + 1)
+	check.Await(t, "the roster to forget the keys", func() bool { return s.diversions() == 0 })
+	check.Equal(t, refunds.Len(), 1001)
+}
+
+// scan is a large type of a still newer build.
+type scan struct {
+	N     int64
+	Pages string
+}
+
+func (s scan) amount() int64 { return s.N }
+
+func (n till) withScans() till {
+	check.OK(n.t, actors.Register[scan](n.System, "scan", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[scan])))
+	return n
+}

@@ -182,6 +182,12 @@ type Unhurried interface {
 	Unhurried() bool
 }
 
+// Limited is a Session that may be unable to hold the MaxHeld.
+type Limited interface {
+	// IsAtLimit reports whether some messages cannot come until others are acknowledged. It is called on the goroutine of Keep.
+	IsAtLimit() bool
+}
+
 // Lazy is a Session whose Ack returns before the broker has been told.
 type Lazy interface {
 	// Commit tries to tell it now. It is rare, and is called on the goroutine of Ack.

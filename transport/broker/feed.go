@@ -20,18 +20,19 @@ type feed struct {
 	deliver  func(context.Context, *hold) error // an error gives the message back
 	since    time.Time
 
-	orderedSide Queue // of its queue, whether that exists or not
+	chain chain
 
-	news    chan struct{}         // the node's types or the roster have changed
-	waits   atomic.Pointer[error] // what waits in its session
-	trouble atomic.Pointer[error] // why it has no session
-	ctx     context.Context       // ends when it must let go of its messages
-	abandon context.CancelFunc
-	intake  context.Context // ends when it is withdrawn
-	stop    context.CancelFunc
-	quiet   chan struct{} // closed once it delivers no more
-	hush    func()
-	done    chan struct{}
+	news      chan struct{}         // the node's types or the roster have changed
+	waits     atomic.Pointer[error] // what waits in its session
+	trouble   atomic.Pointer[error] // why it has no session
+	isStopped atomic.Bool           // by the stuck messages of its session
+	ctx       context.Context       // ends when it must let go of its messages
+	abandon   context.CancelFunc
+	intake    context.Context // ends when it is withdrawn
+	stop      context.CancelFunc
+	quiet     chan struct{} // closed once it delivers no more
+	hush      func()
+	done      chan struct{}
 }
 
 // fetching is how far ahead a feed fetches.
@@ -44,7 +45,7 @@ type fetching struct {
 // startFeed returns once the queue exists, and is being consumed.
 func (b *Broker) startFeed(ctx context.Context, q, source Queue, how fetching, deliver func(context.Context, *hold) error) (*feed, error) {
 	f := &feed{
-		broker: b, queue: q, source: source, fetching: how, deliver: deliver, since: time.Now(), orderedSide: b.orderedSide(rosterQueueOf(q)),
+		broker: b, queue: q, source: source, fetching: how, deliver: deliver, since: time.Now(), chain: b.chainOf(q, source),
 		news: make(chan struct{}, 1), quiet: make(chan struct{}), done: make(chan struct{}),
 	}
 	f.hush = sync.OnceFunc(func() { close(f.quiet) })
@@ -123,6 +124,7 @@ func (f *feed) open(ctx context.Context, seated *tenure) (s *session, err error)
 		s.unhurried = u.Unhurried()
 	}
 	s.lazy, _ = s.consumer.(Lazy)
+	s.limited, _ = s.consumer.(Limited)
 	s.exclusive, _ = s.consumer.(Exclusive)
 	s.consumer = &retrying{Session: s.consumer, feed: f, life: s.ctx}
 	return s, nil

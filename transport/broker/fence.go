@@ -44,6 +44,9 @@ func (b *Broker) sendFence(ctx context.Context, side Queue, f fence) error {
 // diversion, and for the others too if messages may be waiting for them.
 func (s *session) fenceOverdue(ctx context.Context) error {
 	f := s.feed
+	if !f.canDivert() {
+		return nil
+	}
 	overdue := f.broker.roster.Latest().OverdueDiversions(f.rosterQueue())
 	s.turn.Lock()
 	if s.waiting.divertible.count == 0 {
@@ -53,7 +56,7 @@ func (s *session) fenceOverdue(ctx context.Context) error {
 	for _, serial := range overdue {
 		if slices.Contains(s.fenced, serial) {
 			continue
-		} else if err := f.broker.sendFence(ctx, f.orderedSide, fence{diversion: serial}); err != nil {
+		} else if err := f.broker.sendFence(ctx, f.chain.next, fence{diversion: serial}); err != nil {
 			return err
 		}
 		s.fenced = append(s.fenced[max(len(s.fenced)-roster.MaxDiversions+1, 0):], serial)

@@ -4,6 +4,8 @@ package broker_test
 
 import (
 	"context"
+	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -35,4 +37,34 @@ func TestWhatWaitsInAnInboxForASubscriptionThatStopsIsAccountedFor(t *testing.T)
 	defer time.AfterFunc(200*time.Millisecond, func() { close(gate) }).Stop()
 	check.OK(t, slow.Stop(t.Context()))
 	check.Await(t, "each order to be handled or a dead letter", func() bool { return handled.Len()+node.letters() == count })
+}
+
+func TestAnActorThatStartsDoesNotWaitBehindOneThatHasNot(t *testing.T) {
+	t.Parallel()
+	const count = 70 // of 1 MiB, which is more than a consumer holds
+	s := startServer(t)
+	build := func(opts ...actors.SystemOption) till {
+		n := till{newSystem(t, opts...), t, s.open()}
+		check.OK(t, errors.Join(actors.Register[order](n.System, "order", actors.Via(n.bus)),
+			actors.Register[refund](n.System, "refund", actors.Via(n.bus)), actors.Register[scan](n.System, "scan", actors.Via(n.bus))))
+		return n
+	}
+	first, shop := build(actors.NodeName("n")), build()
+	handle[refund](first, "refunds")
+	handle[scan](first, "scans")
+	check.OK(t, first.Close())
+	late, client := build(actors.NodeName("n")), s.client()
+	handle[order](late, "orders")
+	for i := range count {
+		check.OK(t, actors.Send(t.Context(), shop.System, scan{Pages: strings.Repeat("x", 1<<20)}, actors.To("n")))
+		if i == count-5 {
+			check.OK(t, actors.Send(t.Context(), shop.System, refund{}, actors.To("n")))
+		}
+	}
+	check.Await(t, "the move", func() bool { return check.Must(client.XLen(t.Context(), "mailroom.node.n").Result()) < 4 })
+
+	refunds := handle[refund](late, "refunds")
+	check.Await(t, "the refund", func() bool { return refunds.Len() > 0 })
+	scans := handle[scan](late, "scans")
+	check.Await(t, "the scans", func() bool { return scans.Len() >= count })
 }

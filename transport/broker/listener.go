@@ -78,6 +78,9 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 		return err
 	}
 	l.types.Store(&types)
+	if err := l.awaitRetirements(ctx); err != nil {
+		return err
+	}
 	if err := b.openInbox(ctx); err != nil {
 		return err
 	}

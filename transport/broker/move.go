@@ -94,7 +94,7 @@ func (s *session) moveAll(ctx context.Context) (err error) {
 func (f *feed) prepareSide(ctx context.Context, q Queue, role roster.Role) error {
 	b, view := f.broker, f.broker.roster.Latest()
 	isMissing := func(c roster.Claim) bool { return !view.Takes(rosterQueueOf(q), c) }
-	if len(view.Known(rosterQueueOf(q))) > 0 && !slices.ContainsFunc(role.Takes, isMissing) {
+	if !roster.HasOther(role.Knows, view.Known(rosterQueueOf(q))) && !slices.ContainsFunc(role.Takes, isMissing) {
 		return nil
 	}
 	err := b.declareNow(ctx, q)
@@ -170,12 +170,9 @@ func (s *session) putBack(left []waiter) {
 
 // buryTooLarge makes dead letters of what cannot be moved, once the whole queue would otherwise wait for another build.
 func (s *session) buryTooLarge(ctx context.Context) (err error) {
-	s.mu.Lock()
-	isFull := s.room.isFull()
-	s.mu.Unlock()
 	s.turn.Lock()
 	defer s.turn.Unlock()
-	if !isFull || !s.awaitsBuild() {
+	if !s.isFull() || len(s.lacks()) == 0 {
 		return nil
 	}
 	f := s.feed
@@ -192,11 +189,6 @@ func (s *session) buryTooLarge(ctx context.Context) (err error) {
 		return err == nil
 	})
 	return err
-}
-
-// awaitsBuild reports whether the queue is for a type that no running node takes. It is called in the session's turn.
-func (s *session) awaitsBuild() bool {
-	return len(s.waiting.lacking) > 0 || len(s.feed.broker.roster.Latest().Untaken(s.feed.rosterQueue())) > 0
 }
 
 // needsMoving counts those with a key too, since a driver may hold little more than moveAtCount in all.
@@ -232,7 +224,7 @@ func (w *waiter) copyTo(ctx context.Context, q Queue, diversion string) error {
 	if q.Ordered {
 		maps.Copy(about, url.Values{"key": {h.Key}, "actor": {w.lane.Actor}, "diversion": {diversion}, "lane": {strconv.FormatUint(w.lane.Hash(), 10)}})
 	}
-	if h.Count > 1 {
+	if h.Count > 1 || h.cameBefore {
 		about.Set("repeat", "1")
 	}
 	for name, value := range h.Headers {

@@ -1,11 +1,13 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport/internal/roster"
@@ -16,9 +18,10 @@ import (
 // emptied and deleted, which takes more than an [AckDeadline]. In any other, the type's messages stay
 // until a node reaches them, so a build that takes the type again handles those that are left.
 // Either way they are dropped, but one that was sent to this subscription alone becomes a dead letter.
+// A node that starts to consume one of the queues waits for the call, and a send to one that is being emptied is refused.
 //
-// An empty subscription stands for the type's handler, for what has been sent To nodes
-// that no longer have one. Those messages become dead letters.
+// An empty subscription stands for the type's handler. What waits in its queues, or has been
+// sent To nodes that no longer have one, becomes dead letters.
 func (b *Broker) RetireType(ctx context.Context, subscription, wireName string) error {
 	if b.ctx.Err() != nil {
 		return b.errClosed()
@@ -27,43 +30,80 @@ func (b *Broker) RetireType(ctx context.Context, subscription, wireName string) 
 		actor := ""
 		if b.isInbox(q) {
 			actor = subscription
-		} else if q.Name != subscription {
+		} else if q.Name != subscription && (subscription != "" || !strings.HasPrefix(q.Name, handlerPrefix)) {
 			return nil
 		}
 		return slices.DeleteFunc(view.Known(q), func(c roster.Claim) bool {
 			return c.Actor != actor || c.Type != wireName && c.AliasOf != wireName
 		})
 	}
-	err := b.roster.CheckNoTaker(ctx, pick)
-	if err == nil {
-		err = b.roster.Retire(ctx, pick)
+	doing := "retiring " + wireName + " in"
+	if err := b.roster.CheckNoTaker(ctx, pick); err != nil { // first, so that no other node waits for a call that fails
+		return b.explain(doing, b.rosterBox(), err)
 	}
-	if err != nil {
-		return b.explain("retiring "+wireName+" in", b.rosterBox(), err)
-	}
-	b.tellFeeds()
-
 	view := b.roster.Latest()
 	queues := slices.DeleteFunc(view.Queues(), func(q roster.Queue) bool { return len(pick(view, q)) == 0 })
 	if len(queues) == 0 {
 		return b.invalidf("no build of subscription %q has recorded a type %q; Health gives the names of what waits", subscription, wireName)
 	}
+	var deletionErr error
+	err := b.roster.WhileRetiring(ctx, queues, pick, func() error {
+		if err := b.roster.Retire(ctx, pick); err != nil {
+			return err
+		}
+		b.tellFeeds()
+		deletionErr = b.deleteUntaken(ctx, queues)
+		return nil
+	})
+	return cmp.Or(b.explain(doing, b.rosterBox(), err), deletionErr)
+}
+
+// deleteUntaken empties and deletes those of the queues from which no build takes anything, and their side queues.
+func (b *Broker) deleteUntaken(ctx context.Context, queues []roster.Queue) error {
+	view := b.roster.Latest()
 	for _, q := range queues {
-		if !b.isInbox(q) && !b.isSide(q.Topic) && len(view.Taken(q)) == 0 {
-			sides := b.recordedSides(view, q)
-			if err := b.salvageTopic(ctx, Queue{Topic: q.Topic, Name: q.Name}, sides); err != nil {
-				return err
-			}
-			unwanted := []string{q.Topic}
-			for side := range sides {
-				unwanted = append(unwanted, side.Topic)
-			}
-			if err := b.removeQueues(ctx, subscription, unwanted); err != nil {
-				return err
-			}
+		if b.isInbox(q) || b.isSide(q.Topic) || len(view.Taken(q)) > 0 {
+			continue
+		}
+		sides := b.recordedSides(view, q)
+		if err := b.salvageTopic(ctx, Queue{Topic: q.Topic, Name: q.Name}, sides); err != nil {
+			return err
+		}
+		unwanted := []string{q.Topic}
+		for side := range sides {
+			unwanted = append(unwanted, side.Topic)
+		}
+		if err := b.removeQueues(ctx, q.Name, unwanted); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+// awaitRetirements is called before the endpoint consumes a queue that RetireType could be about to delete.
+func (l *listener) awaitRetirements(ctx context.Context) error {
+	var queues []roster.Queue
+	for q := range l.queues() {
+		if !q.Temporary {
+			queues = append(queues, rosterQueueOf(q))
+		}
+	}
+	if queues == nil {
+		return nil
+	}
+	return l.broker.explain("waiting for a call of RetireType in", l.broker.rosterBox(), l.broker.roster.AwaitRetirements(ctx, queues))
+}
+
+// checkStays refuses a message for one queue alone, if that would be deleted with it.
+func (b *Broker) checkStays(ctx context.Context, q Queue) error {
+	if q.Name == "" || q.Sole || q.Temporary {
+		return nil
+	}
+	if !b.roster.IsBeingDeleted(ctx, rosterQueueOf(q)) {
+		return nil
+	}
+	b.topology.forget()
+	return sentinel.Invalidf("%w: a call of RetireType is deleting the queue", sentinel.ErrNoHandler)
 }
 
 // DeleteSubscription stops a subscription from collecting, and deletes what it has: on the

@@ -8,7 +8,9 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/check"
@@ -57,12 +59,11 @@ func TestRetiringStopsWhenABuildTakesTheQueueAgain(t *testing.T) {
 	check.Equal(t, slices.Sorted(slices.Values(ids.All())), want)
 }
 
-func TestWhatIsSentWhileASideQueueIsEmptiedIsADeadLetterToo(t *testing.T) {
+func TestWhatIsSentWhileASideQueueIsEmptiedIsRefusedOrADeadLetter(t *testing.T) {
 	t.Parallel()
 	s := startServer(t)
 	shop, old := s.rollBackKeys(), s.tillOfKeys(false)
-	command := func() { check.OK(t, actors.Publish(t.Context(), shop.System, refund{}, actors.OnlyFor("audit"))) }
-	command()
+	check.OK(t, actors.Publish(t.Context(), shop.System, refund{}, actors.OnlyFor("audit")))
 	shop.publishRefunds(999)
 	listen[sale](old.System, "audit")
 	check.Await(t, "the move", func() bool { return old.says("1000 of type") && !old.says(`topic "sales"`) })
@@ -72,9 +73,102 @@ func TestWhatIsSentWhileASideQueueIsEmptiedIsADeadLetterToo(t *testing.T) {
 	check.OK(t, admin.RetireType(t.Context(), "audit", "order"))
 	go func() { retired <- admin.RetireType(t.Context(), "audit", "refund") }()
 	check.Await(t, "the side queue's emptying", func() bool { return shop.letters() > 0 })
-	command()
+	accepted := 1
+	if err := actors.Publish(t.Context(), shop.System, refund{}, actors.OnlyFor("audit")); err == nil {
+		accepted++
+	} else {
+		check.Is(t, err, actors.ErrNoHandler)
+	}
 	check.OK(t, <-retired)
-	check.Equal(t, shop.letters(), 2)
+	check.Equal(t, shop.letters(), accepted)
+}
+
+// retireUpTo starts to retire the orders of "audit", and returns once it is about to make a request that has all of some texts.
+// It goes on when resume is called, which returns its result.
+func (s *server) retireUpTo(texts ...string) (resume func() error) {
+	reached, resumed, retired := make(chan struct{}), make(chan struct{}), make(chan error, 1)
+	pause := sync.OnceFunc(func() {
+		close(reached)
+		select {
+		case <-resumed:
+		case <-s.t.Context().Done():
+		}
+	})
+	admin := s.tapped(func(request string) fault {
+		if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(strings.ToLower(request), text) }) {
+			pause()
+		}
+		return noFault
+	}).open()
+	go func() { retired <- admin.RetireType(s.t.Context(), "audit", "order") }()
+	select {
+	case <-reached:
+	case err := <-retired:
+		s.t.Fatalf("RetireType returned %v first", err)
+	}
+	return func() error { close(resumed); return <-retired }
+}
+
+func TestABuildThatStartsAsItsQueueIsDeletedMissesNothing(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop, first, next := s.till(), s.till(), s.till()
+	listen[sale](first.System, "audit")
+	check.OK(t, first.Close())
+	resume := s.retireUpTo(aDeletion, "audit")
+
+	var ids check.Log[string]
+	started := make(chan *actors.Ref[sale], 1)
+	go func() {
+		ref := check.Must(actors.Subscribe(next.System, "audit", func(ctx context.Context, _ sale) error {
+			ids.Add(actors.MessageOf(ctx).ID)
+			return nil
+		}, actors.Paused(), actors.Prefetch(1)))
+		shop.publish("first", order{})
+		shop.publish("second", order{})
+		started <- ref
+	}()
+	time.Sleep(time.Second) // in which Subscribe must not return
+	check.OK(t, resume())
+	(<-started).Resume()
+	gets(t, &ids, "first", "second")
+}
+
+func TestACommandIsRefusedAsItsQueueIsDeleted(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	shop, first := s.till(), s.till()
+	listen[sale](first.System, "audit")
+	check.OK(t, first.Close())
+	resume := s.retireUpTo(aDeletion, "audit")
+	err := actors.Publish(t.Context(), shop.System, order{}, actors.OnlyFor("audit"))
+	check.Is(t, err, actors.ErrNoHandler)
+	check.Says(t, err, `"audit"`, "RetireType")
+	check.OK(t, resume())
+}
+
+func TestABuildThatStartsAsItsTypeIsRetiredMissesNothing(t *testing.T) {
+	t.Parallel()
+	s := startServer(t)
+	first, next := s.till().withRefunds(), s.till()
+	listen[sale](first.System, "audit")
+	check.OK(t, first.Close())
+	refunds := till{newSystem(t), t, s.open()}.withRefunds()
+	listen[sale](refunds.System, "audit") // which drops the orders once they are retired
+	resume := s.retireUpTo(`"type":"order","version":2`)
+
+	started := make(chan *check.Log[string], 1)
+	go func() { started <- listen[sale](next.System, "audit") }()
+	time.Sleep(time.Second)
+	check.True(t, len(started) == 0, "Subscribe returned while its type was being retired")
+	check.OK(t, resume())
+	ids := <-started
+	var want []string
+	for i := range 20 {
+		want = append(want, fmt.Sprint(10+i))
+		next.publish(want[i], order{})
+	}
+	check.Await(t, "the orders", func() bool { return len(slices.Compact(slices.Sorted(slices.Values(ids.All())))) == len(want) })
 }
 
 func TestTheQueueOfAnAliasIsFoundWhenItIsMadeLater(t *testing.T) {

@@ -16,3 +16,6 @@ func (b *Broker) RosterBox() string { return b.prefix + rosterSuffix }
 
 // LetterBox returns the name of the box of dead letters, as the driver is given it.
 func (b *Broker) LetterBox() string { return b.prefix + ".dead" }
+
+// handles returns the wire name for which a handler's queue is named.
+func (q Queue) handles() string { return strings.TrimPrefix(q.Name, handlerPrefix) }

@@ -1,5 +1,11 @@
 package broker
 
+import (
+	"fmt"
+
+	"github.com/mailroom/mailroom/internal/sentinel"
+)
+
 // What a session may hold unacknowledged, however many of its messages are stuck.
 const (
 	maxHeld      = 10_000 // or its prefetch, if that is more
@@ -13,6 +19,9 @@ type room struct {
 	fetching
 	held, counted, bytes int
 	keys                 map[string]*keyShare
+
+	isGiving bool // the pump is putting a message in a mailbox, and waits if that is full
+	hasMoved bool // a message has come or gone since the last look
 }
 
 // place is a message's part of the room.
@@ -42,6 +51,7 @@ func (r *room) free() int {
 }
 
 func (r *room) add(p *place) {
+	r.hasMoved = true
 	r.held++
 	r.counted++
 	r.bytes += p.size
@@ -68,6 +78,7 @@ func (r *room) addToKey(p *place, key string) {
 }
 
 func (r *room) remove(p *place) {
+	r.hasMoved = true
 	r.held--
 	r.bytes -= p.size
 	share := p.share
@@ -121,3 +132,26 @@ func (r *room) noteStillKeys() {
 		share.hasMoved = false
 	}
 }
+
+// noteStop reports whether stuck messages have taken all the room, the driver's or the mailbox's, since its last call.
+func (r *room) noteStop(isDriverFull bool) bool {
+	isStill := !r.hasMoved
+	r.hasMoved = false
+	return isStill && r.held > r.counted && (r.free() <= 0 || r.isGiving || isDriverFull)
+}
+
+func (s *session) isFull() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.room.isFull()
+}
+
+// stoppedError is what Health says of such a queue. It matches ErrWaiting, since to take the node out of service would not help.
+type stoppedError struct{ queue Queue }
+
+func (e stoppedError) Error() string {
+	return fmt.Sprintf("%v: all of %s waits, since its consumer or mailbox is full of messages that are stuck; it goes on once their handler succeeds or gives them up",
+		sentinel.ErrMailboxFull, e.queue)
+}
+
+func (stoppedError) Unwrap() []error { return []error{sentinel.ErrMailboxFull, sentinel.ErrWaiting} }

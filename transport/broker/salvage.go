@@ -5,19 +5,21 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
+	"github.com/mailroom/mailroom/transport/internal/roster"
 )
 
 // salvage is the emptying of a queue that RetireType is about to delete. It treats the messages
 // as a node would: one with no other copy becomes a dead letter, and the rest are dropped.
 type salvage struct {
 	began   time.Time
-	lastOld atomic.Int64 // how long after that the last message came that was sent before it
+	lastOld atomic.Int64 // how long after that the last message came that was sent before it, or to this queue alone
 	dropped atomic.Int64
 	failure atomic.Pointer[error] // of a dead letter, or because the queue is wanted again
 }
@@ -48,8 +50,13 @@ func (b *Broker) checkUnwanted(ctx context.Context, main Queue, at time.Time) er
 	view, err := b.roster.For(ctx, rosterQueueOf(main), at)
 	if err != nil {
 		return b.explain("reading", b.rosterBox(), err)
-	} else if taken := view.Taken(rosterQueueOf(main)); len(taken) > 0 {
-		return b.invalidf("a build takes %s from %s again, so the queue stays; to retire that too, stop the build first", describe(taken[0]), main)
+	}
+	return b.checkUnwantedIn(view, main)
+}
+
+func (b *Broker) checkUnwantedIn(view *roster.View, main Queue) error {
+	if wanted := view.Wanted(rosterQueueOf(main)); len(wanted) > 0 {
+		return b.invalidf("a build takes %s from %s again, so the queue stays; to retire that too, stop the build first", describe(wanted[0]), main)
 	}
 	return nil
 }
@@ -87,6 +94,8 @@ func (s *salvage) await(ctx context.Context, f *feed) error {
 			return err
 		} else if err := cmp.Or(s.failure.Load(), f.trouble.Load()); err != nil {
 			return *err
+		} else if err := f.broker.checkUnwantedIn(f.broker.roster.Latest(), f.queue); err != nil { // that build waits for this call
+			return err
 		}
 	}
 	return nil
@@ -99,17 +108,27 @@ func (s *salvage) deliver(ctx context.Context, h *hold) (err error) {
 		return err
 	}
 	e, _ := f.broker.read(&h.Delivery)
-	switch e.only {
-	case "":
+	isSole := e.only == f.queue.Name
+	switch {
+	case h.hasExpired(&e):
+	case e.only == "" && !f.queue.ForHandler():
 		s.dropped.Add(1)
-	case f.queue.Name:
+	case isSole || e.only == "" && e.kind == "" && !f.isForAnother(e.Type):
 		cause := &transport.RemoteError{Node: f.broker.nodeName(), Text: "type " + e.Type + " has been retired", Code: transport.CodeNoHandler}
 		if err = h.bury(ctx, &e, f.queue.Name, cause); err != nil {
 			s.failure.Store(&err)
 		}
 	}
-	if h.waited() > time.Since(s.began) || h.Age <= 0 && e.kind != "" {
+	if isSole || h.waited() > time.Since(s.began) || h.Age <= 0 && e.kind != "" {
 		s.lastOld.Store(int64(time.Since(s.began)))
 	}
 	return err
+}
+
+// isForAnother reports whether the handler of a feed's queue would pass over another program's message of a type.
+func (f *feed) isForAnother(typ string) bool {
+	own := validText(f.queue.handles())
+	return slices.ContainsFunc(f.broker.roster.Latest().Known(f.rosterQueue()), func(c roster.Claim) bool {
+		return c.Type == validText(typ) && c.Type != own && c.AliasOf != own
+	})
 }

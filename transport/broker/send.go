@@ -66,6 +66,9 @@ func (s *sending) Put(m transport.Message) (transport.Sending, error) {
 	}
 	if s.node != "" && m.Key != "" {
 		b.usesRoster.Store(true)
+	} else if s.to.ForHandler() && !b.sentTo.has(s.to.unordered()) {
+		b.sentTo.add(s.to.unordered())
+		b.usesRoster.Store(true)
 	}
 	if err := b.checkRoom(s.to, &s.Message); err != nil {
 		return nil, err
@@ -125,8 +128,8 @@ func (b *Broker) persist(parent context.Context, to Queue, declare bool, write f
 	defer ctx.End()
 	var unsure, cause error
 	for failures, missed := 0, false; b.ctx.Err() == nil; failures++ {
-		var err error
-		if declare {
+		err := b.checkStays(ctx, to)
+		if err == nil && declare {
 			err = b.ensure(ctx, to)
 		}
 		written := err == nil

@@ -21,7 +21,8 @@ type session struct {
 	feed      *feed
 	consumer  Session
 	unhurried bool
-	lazy      Lazy // nil unless the consumer is one
+	lazy      Lazy    // nil unless the consumer is one
+	limited   Limited // the same
 	ctx       context.Context
 	fail      context.CancelCauseFunc
 	intake    context.Context
@@ -210,7 +211,7 @@ func (s *session) deliverAll(ctx context.Context, holds []*hold, err error) erro
 
 func (s *session) deliver(ctx context.Context, h *hold) error {
 	if f, isFence := h.asFence(); isFence {
-		return s.offer(ctx, waiter{hold: h, try: func(ctx context.Context, _ bool) error { return h.passFence(ctx, f) }})
+		return s.offer(ctx, waiter{hold: h, lane: lane{Actor: fenceType}, try: func(ctx context.Context, _ bool) error { return h.passFence(ctx, f) }})
 	}
 	return s.feed.deliver(ctx, h)
 }
@@ -254,7 +255,7 @@ func (h *hold) give(ctx context.Context, to *listener, m *transport.Message, rec
 	}
 	s.mu.Lock()
 	h.owed++
-	h.givenKey = m.Key
+	h.givenKey, s.room.isGiving = m.Key, true
 	if !h.gone {
 		s.room.addToKey(&h.place, key)
 	}
@@ -264,20 +265,19 @@ func (h *hold) give(ctx context.Context, to *listener, m *transport.Message, rec
 		wait = transport.NoWait
 	}
 	held, err := to.consumer.Deliver(ctx, m, receipt, wait)
-	if err != nil {
-		h.pay(false) // the caller says what becomes of it
-		return err
-	}
 	s.mu.Lock()
+	s.room.isGiving = false
 	lost := h.gone
-	if held != nil {
+	if held != nil && err == nil {
 		h.held = append(h.held, held)
 	}
 	s.mu.Unlock()
-	if lost && held != nil {
+	if err != nil {
+		h.pay(false) // the caller says what becomes of it
+	} else if lost && held != nil {
 		held.Revoke()
 	}
-	return nil
+	return err
 }
 
 // pay ends one party's part. After the last, the message is acknowledged unless one has released it.
@@ -344,15 +344,18 @@ func (s *session) keep() {
 	deadline := s.feed.broker.deadline
 	ticker := time.NewTicker(keepInterval(deadline))
 	defer ticker.Stop()
+	defer s.feed.isStopped.Store(false)
 	for {
 		select {
 		case <-ticker.C:
 		case <-s.ctx.Done():
 			return
 		}
+		isAtLimit := s.limited != nil && s.limited.IsAtLimit()
 		s.mu.Lock()
 		holds := s.inOrder()
 		s.room.noteStillKeys()
+		s.feed.isStopped.Store(s.room.noteStop(isAtLimit))
 		s.mu.Unlock()
 		wait.Poke(s.changed)
 		ctx, cancel := context.WithTimeout(s.ctx, deadline)

@@ -17,7 +17,7 @@ import (
 
 // A side queue has messages that were moved out of a subscription's queue or an inbox, since no
 // running node took them. There is one for each type's messages with no key, as move.go explains,
-// and an ordered one for the rest, as divert.go does. Each has a record of its
+// and ordered ones for the rest, as divert.go does. Each has a record of its
 // own in the roster, and lasts as long as its main queue: no driver can say that it is empty,
 // or that no node is about to add to it. Its messages are handled as if they came from the main queue.
 
@@ -26,7 +26,7 @@ const sideInfix = ".waiting." // between the prefix and a hash
 // side is what a side queue is for.
 type side struct {
 	main Queue
-	typ  string // as the roster has it; empty for the ordered one
+	typ  string // as the roster has it; empty for an ordered one
 }
 
 func (b *Broker) sideQueue(main roster.Queue, typ string) Queue {
@@ -34,12 +34,43 @@ func (b *Broker) sideQueue(main roster.Queue, typ string) Queue {
 	return Queue{Topic: fmt.Sprintf("%s%s%016x", b.prefix, sideInfix, hash), Name: main.Name, Sole: true}
 }
 
-func (b *Broker) orderedSide(main roster.Queue) Queue {
-	q := b.sideQueue(main, "")
-	if q.Ordered = true; b.isInbox(main) {
-		q.Name = broadcastPrefix + inboxQueue // which no subscription can be called
+// maxDepth is how many ordered side queues can follow one another. Each type that comes back before the others takes one more.
+const maxDepth = 8
+
+// orderedSides returns those that a queue can have, each the side queue of the one before.
+func (b *Broker) orderedSides(main roster.Queue) []Queue {
+	sides := make([]Queue, maxDepth)
+	for i := range sides {
+		q := b.sideQueue(main, "")
+		if q.Ordered = true; b.isInbox(main) {
+			q.Name = broadcastPrefix + inboxQueue // which no subscription can be called
+		}
+		sides[i], main = q, rosterQueueOf(q)
 	}
-	return q
+	return sides
+}
+
+// chain is a feed's place among the ordered side queues of its queue, whether those exist or not.
+type chain struct {
+	previous roster.Queue   // from which its messages were diverted, if they were
+	next     Queue          // to which it diverts them
+	later    []roster.Queue // that one and the rest; empty if it cannot divert
+}
+
+func (b *Broker) chainOf(main, source Queue) (c chain) {
+	all := append([]Queue{main}, b.orderedSides(rosterQueueOf(main))...)
+	at := slices.Index(all, source)
+	if at > 0 {
+		c.previous = rosterQueueOf(all[at-1])
+	}
+	if at < 0 || at == maxDepth || main.Temporary || main.ForHandler() || !b.profile.Features.Order {
+		return c
+	}
+	c.next = all[at+1]
+	for _, q := range all[at+1:] {
+		c.later = append(c.later, rosterQueueOf(q))
+	}
+	return c
 }
 
 func (b *Broker) isSide(topic string) bool { return strings.HasPrefix(topic, b.prefix+sideInfix) }
@@ -54,8 +85,10 @@ func (b *Broker) recordedSides(view *roster.View, main roster.Queue) map[Queue]s
 			sides[q] = c.Type
 		}
 	}
-	if q := b.orderedSide(main); len(view.Known(rosterQueueOf(q))) > 0 {
-		sides[q] = ""
+	for _, q := range b.orderedSides(main) {
+		if len(view.Known(rosterQueueOf(q))) > 0 {
+			sides[q] = ""
+		}
 	}
 	return sides
 }
@@ -100,7 +133,7 @@ func (b *Broker) watchSides() {
 		case <-b.drain.Done():
 			return
 		}
-		err := guard.Call(func() error { return b.consumeInboxSide(b.drain) })
+		err := guard.Call(func() error { return b.consumeInboxSides(b.drain) })
 		for _, l := range b.listening() {
 			err = errors.Join(err, guard.Call(func() error { return l.reconcileSides(b.drain) }))
 		}
@@ -135,17 +168,28 @@ func (l *listener) reconcileSides(ctx context.Context) (err error) {
 	return err
 }
 
-// consumeInboxSide starts the feed of the inbox's side queue, once there is one.
-func (b *Broker) consumeInboxSide(ctx context.Context) (err error) {
+// consumeInboxSides starts the feeds of the inbox's side queues, once there are any.
+func (b *Broker) consumeInboxSides(ctx context.Context) error {
 	inbox := b.inboxOf(b.host.Load().Node)
-	side := b.orderedSide(rosterQueueOf(inbox))
-	if len(b.roster.Latest().Known(rosterQueueOf(side))) == 0 {
-		return nil
+	for _, side := range b.orderedSides(rosterQueueOf(inbox)) {
+		if len(b.roster.Latest().Known(rosterQueueOf(side))) == 0 {
+			continue
+		} else if err := b.consumeInboxSide(ctx, inbox, side); err != nil {
+			return err
+		}
 	}
+	return nil
+}
+
+func (b *Broker) consumeInboxSide(ctx context.Context, inbox, side Queue) error {
 	b.turn.Lock()
 	defer b.turn.Unlock()
-	if b.inbox != nil && b.inboxSide == nil && ctx.Err() == nil {
-		b.inboxSide, err = b.startFeed(ctx, inbox, side, fetching{prefetch: spare}, b.deliverFromInbox)
+	if b.inbox == nil || slices.Contains(b.inboxSides, side) || ctx.Err() != nil {
+		return nil
+	}
+	_, err := b.startFeed(ctx, inbox, side, fetching{prefetch: spare}, b.deliverFromInbox)
+	if err == nil {
+		b.inboxSides = append(b.inboxSides, side)
 	}
 	return err
 }

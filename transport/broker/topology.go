@@ -27,6 +27,8 @@ func (q Queue) String() string {
 	return fmt.Sprintf("queue %q of topic %q", q.Name, q.Topic)
 }
 
+func (q Queue) unordered() Queue { return Queue{Topic: q.Topic, Name: q.Name} }
+
 func (b *Broker) letterBox() Queue { return Queue{Topic: b.LetterBox()} }
 
 func (b *Broker) rosterBox() Queue { return Queue{Topic: b.RosterBox()} }
@@ -65,37 +67,41 @@ func (b *Broker) checkTopics(topics ...string) error {
 	return nil
 }
 
-// maxDeclared limits how many declarations are remembered. Topics can come from each send.
-const maxDeclared = 10_000
+// maxRemembered limits a queueSet. Topics can come from each send.
+const maxRemembered = 10_000
 
-// topology remembers what has been declared since the last failure.
-type topology struct {
-	turn     wait.Turn // to declare
-	mu       sync.RWMutex
-	declared map[Queue]struct{}
+// queueSet starts afresh when it is full.
+type queueSet struct {
+	mu     sync.RWMutex
+	queues map[Queue]struct{}
 }
 
-func (t *topology) has(q Queue) bool {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	_, has := t.declared[q]
+func (s *queueSet) has(q Queue) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	_, has := s.queues[q]
 	return has
 }
 
-func (t *topology) add(q Queue) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.declared == nil || len(t.declared) >= maxDeclared {
-		t.declared = map[Queue]struct{}{}
+func (s *queueSet) add(q Queue) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.queues == nil || len(s.queues) >= maxRemembered {
+		s.queues = map[Queue]struct{}{}
 	}
-	t.declared[q] = struct{}{}
+	s.queues[q] = struct{}{}
 }
 
-// forget is called after a failure, since the broker may come back without its topology.
-func (t *topology) forget() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.declared = nil
+func (s *queueSet) forget() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.queues = nil
+}
+
+// topology remembers what has been declared since the last failure, after which the broker may come back without it.
+type topology struct {
+	queueSet
+	turn wait.Turn // to declare
 }
 
 // ensure declares a queue, a topic or the letter box, unless that has been done.

@@ -195,10 +195,7 @@ func (s *session) reportWaiting() {
 	if w.needsMoving() {
 		wait.Poke(s.toMove)
 	}
-	s.mu.Lock()
-	isFull := s.room.isFull() && !f.isSide()
-	s.mu.Unlock()
-	err := w.explain(f.source, isFull)
+	err := w.explain(f.source, s.isFull() && !f.isSide())
 	if s.moveErr != nil { // only as text, since the queue is still being consumed
 		err = fmt.Errorf("%w; they cannot be moved aside: %s", err, s.moveErr.Error())
 	}

@@ -151,8 +151,10 @@ func (s *server) fixedWindowOnOlderServers(t *testing.T) {
 	s.fill(t, "older--q", 1030, numbered)
 	_, tokens := receive(t, session, 1024)
 	check.Equal(t, s.ready(t, "older--q"), 6)
+	check.True(t, session.(broker.Limited).IsAtLimit(), "a full window is not reported")
 	check.OK(t, session.Ack(t.Context(), tokens))
 	numbers, _ := receive(t, session, 6)
+	check.True(t, !session.(broker.Limited).IsAtLimit(), "a window with room is reported as full")
 	check.Equal(t, numbers, between(1024, 1030))
 	check.OK(t, session.Close(t.Context(), nil))
 }

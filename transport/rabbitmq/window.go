@@ -200,3 +200,13 @@ func (s *session) countReady() (int, error) {
 		}
 	}
 }
+
+// IsAtLimit implements broker.Limited.
+func (s *session) IsAtLimit() bool {
+	if !s.fixed { // and then the lock may be held through a call
+		return false
+	}
+	s.credit.Lock()
+	defer s.credit.Unlock()
+	return s.consumer.unacked >= fixedWindow
+}

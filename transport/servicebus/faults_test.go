@@ -239,3 +239,25 @@ func TestUnchangedRosterIsNotReadAgain(t *testing.T) {
 		s.do(func() { check.Equal(t, len(s.find(entity{name: box}).entries), len(serials)+1) })
 	})
 }
+
+// The fake is too slow for maxLanes sessions, so this consumer asks to hold fewer.
+func TestAConsumerSaysWhenItCanTakeNoMoreSessions(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const most = 1 + acceptors
+		defer time.Sleep(time.Minute)
+		d, q := newService().driver(t), broker.Queue{Topic: "steps", Name: "log", Ordered: true}
+		check.OK(t, d.Declare(t.Context(), q))
+		for i := range most {
+			check.OK(t, d.Send(t.Context(), broker.Outgoing{To: q, Key: fmt.Sprint(i)}))
+		}
+		s := check.Must(d.Consume(t.Context(), q, broker.Consumption{Prefetch: 1, MaxHeld: 1, Deadline: time.Minute, Lose: func(func(any) bool) {}}))
+		defer s.Close(t.Context(), nil)
+		var tokens []any
+		for range most {
+			tokens = append(tokens, check.Must(s.Receive(t.Context(), 1))[0].Token)
+		}
+		check.True(t, s.(broker.Limited).IsAtLimit(), "it holds all that it can, and does not say so")
+		check.OK(t, s.Ack(t.Context(), tokens))
+		check.Await(t, "room", func() bool { return !s.(broker.Limited).IsAtLimit() })
+	})
+}

@@ -195,6 +195,12 @@ func (s *session) Keep(ctx context.Context, tokens []any) error {
 	return err
 }
 
+// IsAtLimit implements broker.Limited.
+func (s *session) IsAtLimit() bool {
+	o, isOrdered := s.main.(*ordered)
+	return isOrdered && len(o.heldLanes()) >= cap(o.slots)
+}
+
 func (s *session) Close(ctx context.Context, tokens []any) error {
 	s.stop()
 	s.tasks.Wait()

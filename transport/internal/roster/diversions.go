@@ -39,6 +39,8 @@ type diversion struct {
 	Hashes []byte `json:"hashes"` // big-endian, in order
 	// Lasts is how long its writer may go on acknowledging messages on the strength of it.
 	Lasts time.Duration `json:"lasts"`
+	// Lacks is what no running node took from the main queue when it was made.
+	Lacks []Claim `json:"lacks,omitempty"`
 	// Narrows, if set, makes it only a shorter list for the diversion with that serial. A reading that misses it is still safe.
 	Narrows string `json:"narrows,omitempty"`
 }
@@ -69,8 +71,8 @@ func (r *Roster) MayDivert(side Queue) bool {
 }
 
 // Divert records that lanes of q are about to have messages in its side queue. It returns
-// once no node can judge a message of q by a reading that lacks this.
-func (r *Roster) Divert(ctx context.Context, q Queue, lanes []Lane) (d Diversion, err error) {
+// once no node can judge a message of q by a reading that lacks this. If q is itself a side queue, that takes a lease at least.
+func (r *Roster) Divert(ctx context.Context, q Queue, isSide bool, lanes []Lane, lacks []Claim) (d Diversion, err error) {
 	v := r.Latest()
 	if v.diverted(q)+max(len(lanes), leastDiverted) > maxDiverted {
 		return d, fmt.Errorf("the roster has no room for more of the queue's keys, after %d moves", len(v.diversions[q]))
@@ -81,7 +83,7 @@ func (r *Roster) Divert(ctx context.Context, q Queue, lanes []Lane) (d Diversion
 	}
 	slices.Sort(hashes)
 	call, began := callLimit(v.longestDeadline(r.Deadline)), time.Now()
-	next := &diversion{Queue: q, Lasts: 3 * call}
+	next := &diversion{Queue: q, Lasts: 3 * call, Lacks: lacks}
 	for _, hash := range hashes {
 		next.Hashes = binary.BigEndian.AppendUint64(next.Hashes, hash)
 	}
@@ -96,6 +98,9 @@ func (r *Roster) Divert(ctx context.Context, q Queue, lanes []Lane) (d Diversion
 		return d, err
 	}
 	var lease time.Duration
+	if isSide {
+		lease = r.Lease
+	}
 	for _, m := range r.Latest().others {
 		if m.partIn(q) != nil {
 			lease = max(lease, m.Lease)
@@ -111,13 +116,30 @@ func (r *Roster) EndDiversion(ctx context.Context, serial string) error {
 }
 
 // IsDiverted reports whether a message that came from q at that time may have earlier ones of
-// its lane in the side queue. Until there is one, it needs no more readings than a node makes anyway.
-func (r *Roster) IsDiverted(ctx context.Context, q, side Queue, l Lane, received time.Time) (bool, error) {
-	if v := r.Latest(); len(v.facts[side]) == 0 && received.Sub(v.began) < r.Deadline {
+// its lane in the side queues that follow q. Until there is one, it needs no more readings than a node makes anyway.
+func (r *Roster) IsDiverted(ctx context.Context, q Queue, sides []Queue, l Lane, received time.Time) (bool, error) {
+	if v := r.Latest(); len(v.facts[sides[0]]) == 0 && received.Sub(v.began) < r.Deadline {
 		return false, nil
 	}
 	v, err := r.For(ctx, q, received)
-	return v.diverts(q, l), err
+	if v.diverts(q, l) || slices.ContainsFunc(sides, func(side Queue) bool { return v.diverts(side, l) }) {
+		return true, err
+	}
+	// A lane that moves on is in the lists of both queues for a lease. A longer reading could miss it in both.
+	if len(sides) > 1 && len(v.facts[sides[1]]) > 0 && v.took > r.Lease && err == nil {
+		err = fmt.Errorf("its last reading took more than %v", r.Lease)
+	}
+	return false, err
+}
+
+// HasDiversionForOther reports whether q has one that was made for something other than these claims, or when none was lacked.
+func (v *View) HasDiversionForOther(q Queue, lacks []Claim) bool {
+	return slices.ContainsFunc(v.diversions[q], func(e *entry) bool { return len(e.Diversion.Lacks) == 0 || HasOther(e.Diversion.Lacks, lacks) })
+}
+
+// HasOther reports whether one of the claims matches none of those.
+func HasOther(claims, those []Claim) bool {
+	return slices.ContainsFunc(claims, func(c Claim) bool { return !slices.ContainsFunc(those, c.Matches) })
 }
 
 func (v *View) diverts(q Queue, l Lane) bool {

@@ -103,6 +103,9 @@ type member struct {
 	Deadline time.Duration `json:"deadline"`
 	Lease    time.Duration `json:"lease"`
 	Consumes []consumed    `json:"consumes"`
+	// Retiring and Heard are explained in retirement.go.
+	Retiring []retirement `json:"retiring,omitempty"`
+	Heard    []string     `json:"heard,omitempty"` // the IDs of the others' retirements that it had read of
 }
 
 // consumed is a member's part in one queue.

@@ -64,22 +64,28 @@ type Pick func(*View, Queue) []Claim
 // CheckNoTaker fails if a running node takes one of the picked claims. It may wait a
 // deadline to find that a node has died.
 func (r *Roster) CheckNoTaker(ctx context.Context, pick Pick) error {
+	return r.checkNoTaker(ctx, pick, func(*member) bool { return false })
+}
+
+// checkNoTaker also waits for as long as a running node is awaited.
+func (r *Roster) checkNoTaker(ctx context.Context, pick Pick, isAwaited func(*member) bool) error {
 	for round := 0; ; {
-		var taker *member
+		isClear := false
 		err := r.inTurn(ctx, func(ctx context.Context) (err error) {
 			if err := r.refresh(ctx); err != nil {
 				return err
 			}
-			switch taker = r.takerOf(pick); {
-			case taker == nil:
-			case taker.ID == r.id || round > 0 && taker.Round >= round:
+			switch taker := r.takerOf(pick); {
+			case taker == nil && !r.Latest().anyOther(isAwaited):
+				isClear = true
+			case taker != nil && (taker.ID == r.id || round > 0 && taker.Round >= round):
 				return sentinel.Invalidf("node %q still takes it; stop that first", taker.Node)
 			case round == 0:
 				round, err = r.callRoll(ctx)
 			}
 			return err
 		})
-		if taker == nil || err != nil {
+		if isClear || err != nil {
 			return err
 		}
 		if err := wait.For(ctx, r.Lease); err != nil {

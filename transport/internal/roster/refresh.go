@@ -39,9 +39,10 @@ func (r *Roster) refresh(ctx context.Context) error {
 // writeMember answers a roll call, calls one if that is due, and tells of new roles.
 func (r *Roster) writeMember(ctx context.Context, roles map[Queue]Role) (wrote bool, err error) {
 	v := r.Latest()
-	m := &member{ID: r.id, Node: r.Node(), Round: v.round, Deadline: r.Deadline, Lease: r.Lease}
+	m := &member{ID: r.id, Node: r.Node(), Round: v.round, Deadline: r.Deadline, Lease: r.Lease, Heard: v.othersRetirements()}
 	isAside := false
 	r.mu.Lock()
+	m.Retiring = r.retirements
 	for _, q := range slices.SortedFunc(maps.Keys(roles), compareQueues) {
 		if takes := roles[q].Takes; len(takes) > 0 {
 			m.Consumes = append(m.Consumes, consumed{q, takes, r.aside[q], r.obstacles[q]})
@@ -53,13 +54,15 @@ func (r *Roster) writeMember(ctx context.Context, roles map[Queue]Role) (wrote b
 	if v.round != r.round {
 		r.round, r.calledAt = v.round, time.Now()
 	}
-	// A node that has left a queue to another must soon learn if that one dies.
+	// A node must soon learn of the death of one to which it has left a queue, or that is retiring a type.
 	quiet := time.Since(r.calledAt)
-	if v.self == nil || quiet > rollEvery*r.Deadline || isAside && quiet > r.Deadline/3 {
+	if v.self == nil || quiet > rollEvery*r.Deadline || (isAside || len(v.retirements) > 0) && quiet > r.Deadline/3 {
 		m.Round++
 	}
-	if v.self != nil && v.self.Round == m.Round && reflect.DeepEqual(v.self.Consumes, m.Consumes) {
-		return false, nil
+	if v.self != nil {
+		if m.Revision = v.self.Revision; reflect.DeepEqual(v.self, m) {
+			return false, nil
+		}
 	}
 	return true, r.putMember(ctx, m)
 }

@@ -73,7 +73,10 @@ type Roster struct {
 	retiring map[Queue][]Claim
 	ended    []string // trials, and repeats
 
-	obstacles map[Queue][]string // guarded by mu; each list is only appended to
+	obstacles   map[Queue][]string // guarded by mu; each list is only appended to
+	retirements []retirement       // guarded by mu, and replaced at each change
+
+	gaveUpAt atomic.Pointer[time.Time] // when a wait for the box last ended without its answer
 }
 
 // New returns a roster that has not been read yet.

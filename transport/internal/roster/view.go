@@ -10,6 +10,7 @@ import (
 // View is one reading of the roster. It never changes.
 type View struct {
 	began   time.Time // it shows all that was written before then
+	took    time.Duration
 	entries map[string]*entry
 	facts   map[Queue]map[Claim]fact
 	self    *member            // nil until this node's entry has been read back
@@ -18,6 +19,8 @@ type View struct {
 	silent  map[string]silence // the members that have not answered it
 	// answered is a time before which no node can have found this one silent at its round.
 	answered time.Time
+
+	retirements []retirement // of the others
 
 	diversions map[Queue][]*entry // in order of serial
 	narrowed   map[string]*entry  // the shortest list of each, by its serial
@@ -36,7 +39,7 @@ type silence struct {
 
 // newView merges entries. The last view gives the times at which things were first seen.
 func newView(self string, began time.Time, entries map[string]*entry, last *View) *View {
-	v := &View{began: began, entries: entries, facts: map[Queue]map[Claim]fact{}, others: map[string]*member{}, silent: map[string]silence{}}
+	v := &View{began: began, took: time.Since(began), entries: entries, facts: map[Queue]map[Claim]fact{}, others: map[string]*member{}, silent: map[string]silence{}}
 	v.diversions, v.narrowed = map[Queue][]*entry{}, map[string]*entry{}
 	for _, serial := range slices.Sorted(maps.Keys(entries)) {
 		e := entries[serial]
@@ -76,6 +79,9 @@ func newView(self string, began time.Time, entries map[string]*entry, last *View
 		if began.Sub(s.since) > m.Deadline {
 			delete(v.others, id)
 		}
+	}
+	for _, m := range v.others {
+		v.retirements = append(v.retirements, m.Retiring...)
 	}
 	return v
 }
