@@ -114,7 +114,7 @@ func (l load) row(name string, entrants ...entrant) row {
 
 // on measures a service on an empty database, and checks that each task was handled once.
 func (l load) on(at site, s service) func(*meter) {
-	const warmUp, timed = 100 * time.Millisecond, time.Second
+	const warmUp, timed = 500 * time.Millisecond, time.Second
 	return func(m *meter) {
 		at.create(func(address string) {
 			ctx, cancel := context.WithCancel(context.Background())

@@ -3,6 +3,7 @@ package durable
 import (
 	"database/sql"
 	"slices"
+	"time"
 )
 
 // claim is one source's part in one round: it leases ready rows and the next of its lines, and reads what has come.
@@ -17,79 +18,60 @@ type claim struct {
 	room      int
 	isIdle    bool // its source holds nothing
 	isCareful bool // it looks at what is there before it takes any
-	hasNext   bool // its lines have rows that can run
-	turns     []turn
-	scan      *scan
+	firsts    []lineRow
+	scan      *scan // nil if it has no shards
 
 	// What came of it:
 	holds        []*hold
 	bytes        int
 	hasLeased    bool
 	hasLooked    bool // for ready rows
-	leftReady    bool // it looked, but did not try to lease them
 	hasScanned   bool
 	hasSuspects  bool
-	movedFronts  fronts
-	found        cause   // for the next round
-	setAsideKeys []int64 // whose lines it has blocked
 	hasSetAside  bool
+	setAsideKeys []int64 // whose lines it has blocked
+	movedFronts  fronts
 }
 
 // newClaim needs the keeper's lock.
 func newClaim(s *source, room int, isIdle bool) *claim {
 	c := &claim{source: s, intake: s.intake, queues: s.queues, shards: s.serving, fronts: s.fronts, cause: s.mayHave, room: room, isIdle: isIdle}
-	c.hasNext = len(s.lines.next) > 0 && !s.hasSuspects
-	hasOneWriter := s.keeper.store.dialect.OneWriter
-	c.isCareful = s.isCareful || s.hasSuspects || hasOneWriter
-	if !hasOneWriter && c.shards != 0 && !s.lines.since.isTaken() { // it scans first, so that keyless rows do not pass older keyed ones
-		c.room = 0
-	}
-	if s.mayHave = 0; !hasOneWriter { // what a side writer adds from now on is for the next round
-		c.turns = s.lines.take(c.room)
-	}
+	c.isCareful = s.isCareful || s.hasSuspects || s.keeper.store.dialect.OneWriter // with which an answer costs nothing
+	s.mayHave = 0                                                                  // or what a side writer adds meanwhile would be forgotten
 	if c.shards != 0 {
-		c.scan = newScan(s.lines)
+		if !s.hasSuspects {
+			c.firsts = s.lines.take(room)
+		}
+		c.scan = newScan(s.lines, len(c.firsts) < room && !s.hasSuspects)
 	}
 	return c
 }
 
 // isNeeded reports whether it is worth a round of its own.
 func (c *claim) isNeeded() bool {
-	return c.room > 0 && (c.cause&readyRows != 0 || c.hasNext) || c.needsScan()
+	return len(c.firsts) > 0 || c.room > 0 && c.cause&readyRows != 0 || c.needsScan()
 }
 
 func (c *claim) needsScan() bool {
 	return c.scan != nil && (c.scan.toFill != nil || c.scan.page > 0 && c.cause&(keyedRows|endedBlocks) != 0)
 }
 
-// claim scans after it leases, so that it waits for no answer. With one writer an answer costs nothing, so it can lease what it has just found.
 func (t *txn) claim(c *claim) {
-	var own cause
 	for _, queue := range c.queues {
-		own |= t.causeIn(queue, c.shards)
+		c.cause |= t.causeIn(queue, c.shards)
 	}
-	if c.cause |= own; t.store.dialect.OneWriter {
-		t.scanFor(c)
-		k := c.source.keeper
-		k.mu.Lock()
-		c.applyScan(t.snapshot)
-		c.turns = c.source.lines.take(c.room)
-		k.mu.Unlock()
-	}
-	if c.hasLooked = c.room > 0 && c.cause&readyRows != 0; c.hasLooked || len(c.turns) > 0 {
-		// While keys keep it busy, it only looks for ready rows.
-		c.leftReady = !c.isCareful && len(c.turns) > 0 && c.fronts.isEmpty() && own&readyRows == 0
+	c.hasLooked, c.hasScanned = c.room > 0 && c.cause&readyRows != 0, c.needsScan()
+	if c.hasLooked || len(c.firsts) > 0 || c.mayStartLines() {
 		t.leaseFor(c)
 	}
-	if !t.store.dialect.OneWriter {
-		t.scanFor(c)
+	if c.hasScanned {
+		t.scan(c.scan, c.queues, c.shards, c.cause&endedBlocks != 0)
 	}
 }
 
-func (t *txn) scanFor(c *claim) {
-	if c.hasScanned = c.needsScan(); c.hasScanned {
-		t.scan(c.scan, c.queues, c.shards, c.cause&endedBlocks != 0)
-	}
+// mayStartLines reports whether it leases the first rows of keys that are new to it, without waiting for its scan to tell of them.
+func (c *claim) mayStartLines() bool {
+	return c.scan != nil && c.scan.known != nil && c.cause&keyedRows != 0
 }
 
 // sized is the columns by which rows are picked.
@@ -103,20 +85,15 @@ func (t *txn) leaseFor(c *claim) {
 		mayTake = sqlf(`(key_hash IS NULL OR ?)`, c.shards.holds())
 	}
 	suspects := sqlf(`FROM @messages WHERE queue IN (?) AND state = 5 AND ?`, listOf(c.queues), mayTake)
-	if c.hasLooked || c.isCareful {
-		t.send(sqlf(`SELECT EXISTS (SELECT 1 ?), EXISTS (?)`, suspects, selectEndedBlocks(c.queues, c.shards)), func(scan scanner) {
-			var hasEndedBlocks bool
-			if scan(&c.hasSuspects, &hasEndedBlocks); hasEndedBlocks {
-				c.found |= endedBlocks
-			}
-		})
+	if c.hasLooked {
+		t.send(sqlf(`SELECT EXISTS (SELECT 1 ?)`, suspects), func(scan scanner) { scan(&c.hasSuspects) })
 	}
 	if c.isCareful {
 		t.flush()
 	}
 	movesFronts := c.hasLooked && !t.store.dialect.OneWriter
 	if movesFronts && !c.fronts.since.isTaken() {
-		c.fronts, c.leftReady = t.findFronts(c.queues), false
+		c.fronts = t.findFronts(c.queues)
 	}
 	var parts []query
 	switch {
@@ -143,14 +120,17 @@ func (t *txn) leaseFor(c *claim) {
 
 // candidates returns queries for the rows whose turn it is, and for the ready ones. Those that were set aside come first.
 func (t *txn) candidates(c *claim, mayTake query) (parts []query) {
-	if len(c.turns) > 0 {
-		seqs := make([]int64, len(c.turns))
-		for i, turn := range c.turns {
-			seqs[i] = turn.seq
+	if len(c.firsts) > 0 {
+		seqs := make([]int64, len(c.firsts))
+		for i, row := range c.firsts {
+			seqs[i] = row.seq
 		}
 		parts = append(parts, sqlf(`SELECT `+sized+` FROM @messages AS m WHERE ?`, t.isFirstInLine(seqs, c.queues)))
 	}
-	if c.hasLooked && !c.leftReady {
+	if c.mayStartLines() {
+		parts = append(parts, t.selectNewLines(c.scan, c.queues, c.shards))
+	}
+	if c.hasLooked {
 		for _, queue := range c.queues {
 			parts = append(parts, t.selectReady(c.fronts, queue, c.intake.marks(), mayTake, c.room)...)
 		}
@@ -167,12 +147,13 @@ func (t *txn) isFirstInLine(seqs []int64, queues []string) query {
 func (t *txn) lease(c *claim, picked query) {
 	fitting := sqlf(`SELECT seq FROM (SELECT seq, sum(size) OVER (ORDER BY priority, seq) - size AS ahead FROM (?) AS picked) AS sized WHERE ahead < ?`, picked, maxBatchBytes)
 	t.send(sqlf(`UPDATE @messages SET state = 2, lease = ?, holder = ?, written = 0 WHERE seq ? AND state + 0 BETWEEN 4 AND 6 AND ?
-		RETURNING seq, queue, priority, key_hash, ticket, created, {now}, attempts, crashes, envelope, body`,
+		RETURNING seq, queue, priority, key_hash, ticket, created, {now}, attempts, crashes, envelope, body,
+		key_hash IS NOT NULL AND (SELECT 1 FROM @blocks AS b WHERE b.seq = @messages.seq) IS NOT NULL`,
 		t.claims.lease, t.claims.id, t.store.among(fitting), t.claims.isValid()), func(scan scanner) {
 		h := &hold{source: c.source, fence: fence{lease: t.claims.lease}, suspect: c.hasSuspects && c.isCareful}
 		var key sql.NullInt64
 		var created, now micros
-		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body)
+		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body, &h.isBlocking)
 		h.key, h.accepted = key.Int64, c.source.clock.localTime(created, now)
 		c.holds, c.bytes = append(c.holds, h), c.bytes+len(h.body)
 	})
@@ -180,43 +161,48 @@ func (t *txn) lease(c *claim, picked query) {
 
 func (c *claim) isFull() bool { return len(c.holds) >= c.room || c.bytes >= maxBatchBytes }
 
-// applyScan needs the keeper's lock.
-func (c *claim) applyScan(seen snapshot) {
-	if c.hasScanned && c.scan != nil {
-		c.found |= c.scan.apply(c.source.lines, seen)
-		c.cause &^= keyedRows | endedBlocks
-	}
-	c.scan = nil
-}
-
 // undo follows a round that the database has refused. It needs the keeper's lock.
 func (c *claim) undo() {
 	c.source.mayHave |= c.cause
-	for _, turn := range c.turns {
-		c.source.lines.putBack(turn)
+	for _, row := range c.firsts {
+		c.source.lines.putBack(row)
 	}
 }
 
 // conclude gives the source what was claimed, once that is committed. It needs the keeper's lock.
-func (c *claim) conclude(seen snapshot) {
+func (c *claim) conclude(seen snapshot, now time.Time) {
 	s := c.source
-	c.applyScan(seen)
-	slices.SortFunc(c.holds, func(a, b *hold) int { return a.place().compare(b.place()) })
-	c.endTurns()
-	if c.hasLooked || c.isCareful && len(c.turns) > 0 {
+	if c.hasScanned {
+		for _, h := range c.holds {
+			c.scan.pass(h.seq)
+		}
+		c.cause = c.scan.apply(s.lines, seen, c.cause)
+	}
+	if c.hasLooked {
 		s.isCareful, s.hasSuspects = c.hasSetAside, c.hasSuspects
+		if !c.isFull() && !c.hasSetAside && (c.isCareful || !c.hasSuspects) {
+			c.cause &^= readyRows
+		}
+		if c.hasLeased || len(c.holds) > 0 {
+			s.fronts, s.fronts.since = c.movedFronts, seen
+		}
 	}
-	if c.hasLooked && !c.isFull() && !c.hasSetAside && (c.isCareful || !c.hasSuspects) && (!c.leftReady || c.movedFronts.isEmpty()) {
-		c.cause &^= readyRows
-	}
-	if c.hasLooked && (c.hasLeased || len(c.holds) > 0) {
-		s.fronts, s.fronts.since = c.movedFronts, seen
-	}
-	if s.mayHave |= c.cause | c.found; c.shards == 0 {
+	if s.mayHave |= c.cause; c.shards == 0 {
 		s.mayHave &= readyRows
 	}
+	slices.SortFunc(c.holds, func(a, b *hold) int { return a.place().compare(b.place()) })
+	c.endFirsts()
 	for _, h := range c.holds {
-		if h.isBlocking = h.key != 0 && !h.isInLine; s.tenure != nil && h.key != 0 {
+		if h.key != 0 && !h.isBlocking && !h.isInLine {
+			s.lines.start(h.key)
+			h.isInLine = true
+		}
+		if h.isInLine {
+			s.hadKeyed = now
+		} else {
+			s.hadReady = now
+		}
+		if s.tenure != nil && h.key != 0 {
 			h.stay = s.tenure.shards[shardOf(h.key)].lease
 		}
 		switch {
@@ -236,19 +222,19 @@ func (c *claim) conclude(seen snapshot) {
 	}
 }
 
-// endTurns matches the turns with the rows that were leased. One that was passed over, and not for want of room, has gone or is blocked.
-func (c *claim) endTurns() {
+// endFirsts matches the first rows of its lines with the rows that were leased. One that was passed over, and not for want of room, has gone or is blocked.
+func (c *claim) endFirsts() {
 	ls := c.source.lines
-	for _, turn := range c.turns {
-		at, isLeased := slices.BinarySearchFunc(c.holds, turn.place, func(h *hold, p place) int { return h.place().compare(p) })
+	for _, row := range c.firsts {
+		at, isLeased := slices.BinarySearchFunc(c.holds, row.place, func(h *hold, p place) int { return h.place().compare(p) })
 		switch {
-		case isLeased:
+		case isLeased && !c.holds[at].isBlocking:
 			c.holds[at].isInLine = true
 		case !c.hasLeased || c.hasSuspects || c.isFull() && at == len(c.holds):
-			ls.putBack(turn)
+			ls.putBack(row)
 		default:
-			ls.reread(turn.key)
-			ls.end(turn.key)
+			ls.reread(row.key)
+			ls.end(row.key)
 		}
 	}
 }

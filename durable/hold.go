@@ -14,19 +14,20 @@ import (
 type hold struct {
 	source *source
 	fence
-	queue          string
-	priority       int
-	key            int64 // its hash, or 0
-	ticket         []byte
-	isSetAside     bool // and so it is held no more
-	attempts       int
-	crashes        int
-	suspect        bool
-	accepted       time.Time
-	envelope, body []byte
-	stored         *wire.Stored     // set before it is delivered
-	stay           *transport.Lease // of a message for Entities
-	committed      atomic.Bool      // by its handler's transaction
+	queue            string
+	priority         int
+	key              int64 // its hash, or 0
+	ticket           []byte
+	isSetAside       bool // and so it is held no more
+	attempts         int
+	crashes          int
+	suspect          bool
+	accepted         time.Time
+	envelope, body   []byte
+	stored           *wire.Stored     // set before it is delivered
+	stay             *transport.Lease // of a message for Entities
+	committed        atomic.Bool      // by its handler's transaction
+	mayHaveCommitted atomic.Bool
 
 	// Guarded by the keeper's lock:
 	held       transport.Held
@@ -130,7 +131,7 @@ func (h *hold) Release(ctx context.Context) error {
 // leaveLine lets its key's next row be leased, in the transaction that records its outcome. It needs the keeper's lock.
 func (h *hold) leaveLine(isDone bool) {
 	if ls := h.source.lines; h.isInLine {
-		if h.isInLine = false; !isDone {
+		if h.isInLine = false; !isDone && h.source.serving.hasKey(h.key) {
 			ls.reread(h.key)
 		}
 		ls.end(h.key)
@@ -159,10 +160,10 @@ func (k *keeper) revoke(holds []*hold) {
 	for _, h := range holds {
 		k.mu.Lock()
 		var held transport.Held
-		if !h.gone && !h.reported {
+		if !h.gone && !h.reported { // or its outcome may yet be recorded
 			held, h.revoked = h.held, true
+			h.drop()
 		}
-		h.drop()
 		broadcast(&k.changed)
 		k.mu.Unlock()
 		if held != nil {

@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	maxLines  = 100_000 // keys of one consumer whose turns it knows; the rest wait in the store
+	maxLines  = 100_000 // keys of one consumer whose order it knows; the rest wait in the store
 	maxPlaces = 1 << 18 // shared out among those, to say how many of each one's rows it knows
 	maxDepth  = 256     // of one
 )
@@ -22,8 +22,8 @@ func (p place) compare(q place) int {
 	return cmp.Or(cmp.Compare(p.priority, q.priority), cmp.Compare(p.seq, q.seq))
 }
 
-// turn is a row of a line.
-type turn struct {
+// lineRow is a row of a line.
+type lineRow struct {
 	place
 	key int64
 }
@@ -44,8 +44,9 @@ type lines struct {
 	next   lineHeap // those whose first row can run
 	toRead map[int64]*line
 
-	cursor int64 // every row up to this seq has been added, but for those that since could not see
-	since  snapshot
+	cursor     int64 // every row up to this seq has been added, but for those that since could not see
+	since      snapshot
+	sweptSince snapshot // of the blocks that had ended
 }
 
 func newLines() *lines { return &lines{byKey: map[int64]*line{}, toRead: map[int64]*line{}} }
@@ -81,7 +82,7 @@ func (ls *lines) change(key int64, edit func(*line)) {
 }
 
 // add notes a row. It may have been added before.
-func (ls *lines) add(t turn) {
+func (ls *lines) add(t lineRow) {
 	ls.change(t.key, func(l *line) {
 		at, isKnown := slices.BinarySearchFunc(l.rows, t.seq, func(p place, seq int64) int { return cmp.Compare(p.seq, seq) })
 		if isKnown || l.unread != 0 && t.seq >= l.unread {
@@ -112,19 +113,19 @@ func (ls *lines) start(key int64) { ls.change(key, func(l *line) { l.running++ }
 func (ls *lines) end(key int64)   { ls.change(key, func(l *line) { l.running-- }) }
 
 // take starts up to so many rows, the most urgent first.
-func (ls *lines) take(limit int) (turns []turn) {
-	for len(turns) < limit && len(ls.next) > 0 {
+func (ls *lines) take(limit int) (rows []lineRow) {
+	for len(rows) < limit && len(ls.next) > 0 {
 		ls.change(ls.next[0].key, func(l *line) {
-			turns = append(turns, turn{l.rows[0], l.key})
+			rows = append(rows, lineRow{l.rows[0], l.key})
 			l.rows = l.rows[1:]
 			l.running++
 		})
 	}
-	return turns
+	return rows
 }
 
 // putBack undoes take for a row that was not leased.
-func (ls *lines) putBack(t turn) {
+func (ls *lines) putBack(t lineRow) {
 	ls.add(t)
 	ls.end(t.key)
 }

@@ -23,7 +23,7 @@ func TestKeyGoesOnWhenItsLastRowLeavesAsAnotherFallsDue(t *testing.T) {
 		check.OK(t, actors.Send(t.Context(), s.System, entry{"a", 1}, actors.After(time.Hour)))
 		check.OK(t, s.close())
 		store := openStoreAt(t, where)
-		check.Must(store.DB().ExecContext(t.Context(), `INSERT INTO mailroom_sessions (id, turn, expires) VALUES (7, 1, 0);
+		check.Must(store.DB().ExecContext(t.Context(), `INSERT INTO mailroom_sessions (id, generation, expires) VALUES (7, 1, 0);
 			UPDATE mailroom_messages SET due = 1 WHERE state = 0; UPDATE mailroom_messages SET state = 3, holder = 7, lease = 7 WHERE state <> 0`))
 
 		s = siteOn(t, store)

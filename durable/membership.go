@@ -104,7 +104,7 @@ func (k *keeper) sync() error {
 			t.endSession(id, id == old.id)
 		}
 		if next.id != 0 && old.doubtful != nil {
-			next = t.takeNextTurn(old)
+			next = t.raiseGeneration(old)
 		}
 		start, hasWritten = time.Now(), true
 		next, c, updates = k.writeMembers(t, next)
@@ -142,10 +142,10 @@ func (k *keeper) concludeSync(err error, apply func()) {
 // takeCensus leaves out the members of sessions that have been ended, but not of those that have only run out.
 func (t *txn) takeCensus(own int64) (c census) {
 	t.ask(`SELECT latest, {now} FROM @epoch`, nil, func(scan scanner) { scan(&c.epoch, &c.now) })
-	t.ask(`SELECT id, turn, expires FROM @sessions`, nil, func(scan scanner) {
-		var id, turn, expires int64
-		if scan(&id, &turn, &expires); id == own {
-			c.hasOwn = turn > 0
+	t.ask(`SELECT id, generation, expires FROM @sessions`, nil, func(scan scanner) {
+		var id, generation, expires int64
+		if scan(&id, &generation, &expires); id == own {
+			c.hasOwn = generation > 0
 		} else if expires <= c.now {
 			c.expired = append(c.expired, id)
 		}
@@ -154,11 +154,11 @@ func (t *txn) takeCensus(own int64) (c census) {
 	return c
 }
 
-// takeNextTurn shuts out the session's earlier transactions, and frees the rows that they may have leased.
-func (t *txn) takeNextTurn(s session) pass {
+// raiseGeneration shuts out the session's earlier transactions, and frees the rows that they may have leased.
+func (t *txn) raiseGeneration(s session) pass {
 	next := pass{s.id, randomID()}
 	t.lock(sessionLock(s.id))
-	t.run(`UPDATE @sessions SET turn = ? WHERE id = ? AND turn > 0`, next.turn, s.id)
+	t.run(`UPDATE @sessions SET generation = ? WHERE id = ? AND generation > 0`, next.generation, s.id)
 	t.putBack(sqlf(`holder = ? AND holder <> 0 AND lease ?`, s.id, t.store.amongNumbers(s.doubtful)), sqlf(released))
 	return next
 }
@@ -188,7 +188,7 @@ func (k *keeper) writeMembers(t *txn, own pass) (pass, census, []update) {
 		t.endSession(own.id, true)
 		own = pass{}
 	} else if isNew {
-		t.run(`INSERT INTO @sessions (id, turn, expires) VALUES (?, ?, {now} + ?)`, own.id, own.turn, t.store.lease.Microseconds())
+		t.run(`INSERT INTO @sessions (id, generation, expires) VALUES (?, ?, {now} + ?)`, own.id, own.generation, t.store.lease.Microseconds())
 	}
 	t.members = true
 	t.query(`UPDATE @epoch SET latest = CASE WHEN latest < {now} THEN {now} ELSE latest + 1 END RETURNING latest`, nil, func(scan scanner) { scan(&c.epoch) })

@@ -79,7 +79,7 @@ func (t *txn) convertMessages() {
 	const session = 1
 	t.run(`INSERT INTO @epoch (id, latest) VALUES (1, {now})`)
 	t.run(`UPDATE @messages SET state = 1, due = retry_at, lease = 0 WHERE state = 2 AND retry_at > due`)
-	t.run(`INSERT INTO @sessions (id, turn, expires) SELECT CAST(? AS BIGINT), 1, due FROM @messages WHERE state IN (2, 3) ORDER BY due DESC LIMIT 1`, session)
+	t.run(`INSERT INTO @sessions (id, generation, expires) SELECT CAST(? AS BIGINT), 1, due FROM @messages WHERE state IN (2, 3) ORDER BY due DESC LIMIT 1`, session)
 	t.run(`UPDATE @messages SET holder = ?, lease = -1 WHERE state IN (2, 3)`, session)
 	for from, count := int64(0), maxBatch; count == maxBatch && t.err == nil; {
 		var rows [][]any
@@ -105,6 +105,6 @@ func (t *txn) convertMessages() {
 		t.forRows([]column{{"seq", number}, {"state", number}, {"key_hash", number}}, rows, `UPDATE @messages AS m
 			SET state = v.state, key_hash = nullif(v.key_hash, 0) FROM {rows} WHERE m.seq = v.seq AND m.seq BETWEEN ? AND ?`, []any{first, from}, nil)
 	}
-	t.run(`INSERT INTO @blocks (seq, queue, key_hash, is_watched)
+	t.run(`INSERT INTO @blocks (seq, queue, key_hash, state)
 		SELECT seq, queue, key_hash, CASE WHEN holder = 0 THEN 0 ELSE 1 END FROM @messages WHERE key_hash IS NOT NULL AND state <> 6`)
 }

@@ -48,7 +48,7 @@ func (t *txn) record(outcomes []outcome) map[fence]bool {
 }
 
 // areHeld is a condition for those of some rows that still have their leases. A row that this node has
-// claimed again cannot match another's lease by chance: its earlier outcome was recorded before that claim.
+// claimed again cannot match another's lease by chance, since the outcome of its earlier hold is then dropped.
 func (s *Store) areHeld(fences ...fence) query {
 	seqs, leases := make([]int64, len(fences)), make([]int64, len(fences))
 	for i, f := range fences {
@@ -73,7 +73,7 @@ func (t *txn) rekey(h *hold, key string) {
 	stored := proto.CloneOf(h.stored)
 	stored.Envelope.Key, stored.Envelope.KeyIsFinal = []byte(key), true
 	held := t.store.areHeld(h.fence)
-	t.send(sqlf(`UPDATE @blocks SET seq = -seq, is_watched = 1 WHERE seq = (SELECT seq FROM @messages WHERE ?)`, held), nil)
+	t.send(sqlf(`UPDATE @blocks SET seq = -seq, state = 2, written = {txid} WHERE seq = (SELECT seq FROM @messages WHERE ?)`, held), nil)
 	t.send(sqlf(`UPDATE @messages SET key_hash = ?, envelope = ? WHERE ?`, hashKey([]byte(key)), encode(stored), held), nil)
 	t.unblocks = true
 }

@@ -29,15 +29,12 @@ func (s letters) Park(ctx context.Context, l actors.DeadLetter) (bool, error) {
 	err = s.put(ctx, []actors.DeadLetter{l}, func(t *txn) {
 		e := ending{queue: queue, result: result}
 		var envelope []byte
-		key := hashKey([]byte(l.Key))
-		firsts := sqlf(`SELECT seq FROM @blocks WHERE key_hash = ? UNION ALL SELECT seq FROM @messages WHERE holder = ? AND holder <> 0 AND key_hash + 0 = ?`,
-			key, t.claims.id, key)
-		t.send(sqlf(`SELECT seq, ticket, envelope FROM @messages WHERE seq ? AND queue || '' = ? ORDER BY seq LIMIT 1`, s.among(firsts), queue),
-			func(scan scanner) { scan(&e.seq, &e.ticket, &envelope) })
+		t.send(sqlf(`SELECT seq, ticket, envelope FROM @messages WHERE holder = ? AND holder <> 0 AND key_hash = ? AND queue = ? AND state + 0 = 2 ORDER BY seq + 0 LIMIT 1 {for update}`,
+			t.claims.id, hashKey([]byte(l.Key)), queue), func(scan scanner) { scan(&e.seq, &e.ticket, &envelope) })
 		t.flush()
 		stored := decodeStored(envelope)
 		held = string(stored.GetEnvelope().GetId()) == l.ID &&
-			t.exec(`UPDATE @messages SET state = 7, lease = 0, holder = 0, ticket = ? WHERE seq = ? AND state IN (1, 2, 4, 5)`, parkedTicket(l.Serial), e.seq)
+			t.exec(`UPDATE @messages SET state = 7, lease = 0, holder = 0, ticket = ? WHERE seq = ?`, parkedTicket(l.Serial), e.seq)
 		if held {
 			t.block(sqlf(`seq = ?`, e.seq))
 			e.forget, e.keepFor = identity(queue, stored.GetEnvelope()), keepFor(stored)

@@ -76,13 +76,16 @@ func (s *Store) among(rows query) query {
 	return sqlf(`= ANY(ARRAY(?))`, rows)
 }
 
-// amongNumbers is among for a list. That is one parameter, so the statement's text is the same for any count.
-func (s *Store) amongNumbers(list []int64) query {
+// selectNumbers has the list as one parameter, so the statement's text is the same for any count.
+func (s *Store) selectNumbers(list []int64) query {
 	if s.dialect.OneWriter {
-		return sqlf(`IN (SELECT value FROM json_each(?))`, "["+withCommas(list)+"]")
+		return sqlf(`SELECT value FROM json_each(?)`, "["+withCommas(list)+"]")
 	}
-	return sqlf(`= ANY(?)`, arrayOfNumbers(list))
+	return sqlf(`SELECT unnest(?)`, arrayOfNumbers(list))
 }
+
+// amongNumbers is among for a list.
+func (s *Store) amongNumbers(list []int64) query { return s.among(s.selectNumbers(list)) }
 
 // equalAndFrom is a condition that a column has a value, and seq is at least another. Order by both.
 // Given an equality, PostgreSQL may walk the primary key through other rows' backlogs.

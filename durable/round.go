@@ -8,6 +8,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/wait"
+	"github.com/mailroom/mailroom/transport"
 )
 
 // plan is what one round does.
@@ -22,6 +23,8 @@ type plan struct {
 	waiters uint64 // see [waiters.soFar]
 
 	look, renews, announces bool
+	isPoll                  bool
+	isBlind                 bool      // it cannot ask which queues have new rows
 	isDue                   bool      // a timer is, as far as the last round could tell
 	cleaning                *cleaning // if it cleans up
 
@@ -120,7 +123,7 @@ func (k *keeper) plan(now time.Time) *plan {
 	defer k.mu.Unlock()
 	p := &plan{claimant: claimant{k.session.pass, randomID()}, own: map[string]appetite{}}
 	p.renews = k.session.id != 0 && !k.session.isLost && k.session.validUntil.Sub(now) < k.store.lease*3/4
-	p.outcomes, k.outcomes, k.inRound = k.outcomes, nil, true
+	p.outcomes, k.outcomes, k.inRound = slices.DeleteFunc(k.outcomes, func(o outcome) bool { return o.hold.gone }), nil, true
 	for _, o := range p.outcomes {
 		if o.hold.leaveLine(o.ending != nil); o.ending != nil {
 			o.ending.mayBlock = o.hold.isBlocking
@@ -131,7 +134,9 @@ func (k *keeper) plan(now time.Time) *plan {
 		return p
 	}
 	p.isDue, p.announces = !now.Before(k.nextDue), k.owesNotice
-	p.look = k.look || p.isDue || !now.Before(k.nextPoll)
+	p.isPoll = !now.Before(k.nextPoll)
+	p.look = k.look || p.isDue || p.isPoll
+	p.isBlind = !k.timers.since.isTaken()
 	if !now.Before(k.nextClean) {
 		p.cleaning = new(k.cleaned)
 	}
@@ -142,7 +147,7 @@ func (k *keeper) plan(now time.Time) *plan {
 	for s := range k.sources {
 		if c := s.prepare(p, now); c != nil {
 			p.claims = append(p.claims, c)
-			s.noteAppetite(p.own, c.room-len(c.turns))
+			s.noteAppetite(p.own, c.room-len(c.firsts))
 		}
 	}
 	if k.look, k.check, k.owesRound, k.owesNotice = false, false, false, false; len(k.writes) > 0 {
@@ -172,7 +177,7 @@ func (k *keeper) execute(t *txn, p *plan) {
 	} else if needsClock {
 		t.readClock()
 	}
-	if t.claims.id != 0 && (p.renews || len(p.outcomes) > 0 || slices.ContainsFunc(p.claims, func(c *claim) bool { return c.room > 0 })) {
+	if t.claims.id != 0 && (p.renews || len(p.outcomes)+len(p.claims) > 0) {
 		t.lock(sessionLock(t.claims.id))
 	}
 	if isDue || hasChores {
@@ -195,12 +200,19 @@ func (k *keeper) execute(t *txn, p *plan) {
 	if isDue || hasChores && t.timers {
 		t.advance(k.timers)
 	}
-	p.held = t.findHeld(p.checks)
+	unsure := slices.Clip(p.checks)
+	for _, o := range p.outcomes {
+		if o.ending == nil && o.hold.mayHaveCommitted.Load() {
+			unsure = append(unsure, o.hold)
+		}
+	}
+	p.held = t.findHeld(unsure)
 	for _, c := range p.claims {
 		t.claim(c)
 	}
 	if p.look || t.timers {
 		p.outlook = t.lookAhead(k.timers)
+		t.lookAround(p.outlook, k.timers.since)
 	}
 	if p.cleaning != nil {
 		t.cleanUp(p.cleaning)
@@ -212,9 +224,9 @@ func (k *keeper) undo(p *plan, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.endRound()
-	k.outcomes = append(slices.DeleteFunc(p.outcomes, func(o outcome) bool { return o.hold.gone }), k.outcomes...)
+	k.outcomes = append(p.outcomes, k.outcomes...)
 	k.check, k.owesNotice = k.check || len(p.checks) > 0, k.owesNotice || p.announces
-	if errors.Is(err, actors.ErrOutcomeUnknown) && slices.ContainsFunc(p.claims, func(c *claim) bool { return c.room > 0 }) {
+	if errors.Is(err, actors.ErrOutcomeUnknown) && len(p.claims) > 0 {
 		k.session.doubtful = append(k.session.doubtful, p.claimant.lease)
 		k.wantSync()
 	} else if isOwnFault(err) {
@@ -253,10 +265,18 @@ func (k *keeper) conclude(p *plan, start time.Time) {
 	}
 	k.schedule(p, start)
 	for _, o := range p.outcomes {
-		o.hold.drop()
+		if h := o.hold; o.ending == nil && p.held[h.fence] { // it was not put back, so its handler's transaction did commit
+			k.outcomes = append(k.outcomes, outcome{hold: h, ending: h.endingOf(transport.Result{})})
+			k.poke()
+		} else {
+			h.drop()
+		}
 	}
 	for _, c := range p.claims {
-		c.conclude(p.snapshot)
+		c.conclude(p.snapshot, start)
+	}
+	if p.outlook != nil {
+		k.noteOutlook(p.outlook)
 	}
 	k.noteNews(p.news, p.claims)
 	k.mu.Unlock()
@@ -268,6 +288,17 @@ func (k *keeper) conclude(p *plan, start time.Time) {
 	}
 	if p.news.results {
 		wait.Poke(k.store.waiters.wake)
+	}
+}
+
+// noteOutlook tells the sources what other transactions have left for them. It needs the lock.
+func (k *keeper) noteOutlook(o *outlook) {
+	for s := range k.sources {
+		for _, queue := range s.queues {
+			if s.mayHave |= o.arrivals.causeIn(queue, s.serving); o.unblocked[queue]&s.serving != 0 {
+				s.mayHave |= endedBlocks
+			}
+		}
 	}
 }
 
@@ -287,7 +318,7 @@ func (k *keeper) noteNews(n news, claims []*claim) {
 
 // schedule sets when the keeper wakes by itself.
 func (k *keeper) schedule(p *plan, start time.Time) {
-	if p.look {
+	if p.isPoll {
 		k.nextPoll = start.Add(pollEvery)
 	}
 	if o := p.outlook; o != nil {

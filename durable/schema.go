@@ -84,9 +84,9 @@ func (t *txn) migrateToVersion2() {
 		`ALTER TABLE @messages ADD COLUMN flow_key {bytes}`,
 		`ALTER TABLE @results ADD COLUMN written BIGINT NOT NULL DEFAULT 0`,
 		`CREATE TABLE @epoch (id INTEGER PRIMARY KEY, latest BIGINT NOT NULL)`,
-		`CREATE TABLE @sessions (id BIGINT PRIMARY KEY, turn BIGINT NOT NULL, expires BIGINT NOT NULL)`,
+		`CREATE TABLE @sessions (id BIGINT PRIMARY KEY, generation BIGINT NOT NULL, expires BIGINT NOT NULL)`,
 		`CREATE TABLE @members (id BIGINT PRIMARY KEY, session BIGINT NOT NULL, shards BIGINT NOT NULL, member {bytes} NOT NULL)`,
-		`CREATE TABLE @blocks (seq BIGINT PRIMARY KEY, queue TEXT NOT NULL, key_hash BIGINT NOT NULL, is_watched INTEGER NOT NULL)`,
+		`CREATE TABLE @blocks (seq BIGINT PRIMARY KEY, queue TEXT NOT NULL, key_hash BIGINT NOT NULL, state INTEGER NOT NULL, written BIGINT NOT NULL DEFAULT 0)`,
 		`CREATE TABLE @entities (name TEXT NOT NULL, key_digest {bytes} NOT NULL, version BIGINT NOT NULL, entity {bytes} NOT NULL, PRIMARY KEY (name, key_digest))`,
 		`CREATE TABLE @controls (name TEXT PRIMARY KEY, version BIGINT NOT NULL, control {bytes})`,
 	)
@@ -99,10 +99,11 @@ func (t *txn) migrateToVersion2() {
 		`CREATE INDEX @messages_held ON @messages (holder) WHERE holder <> 0`,
 		`CREATE INDEX @messages_in_line ON @messages (queue, seq) WHERE state = 6`,
 		`CREATE INDEX @messages_line ON @messages (key_hash, queue, seq) WHERE state = 6 AND key_hash IS NOT NULL`,
-		`CREATE INDEX @messages_written ON @messages (queue, written) WHERE written > 0`,
-		`CREATE INDEX @messages_timed ON @messages (written) WHERE written > 0 AND state + 0 < 2`,
+		`CREATE INDEX @messages_written ON @messages (written, queue, (state + 0)) WHERE written > 0`,
 		`CREATE INDEX @results_written ON @results (written) WHERE written > 0`,
 		`CREATE INDEX @blocks_line ON @blocks (key_hash)`,
-		`CREATE INDEX @blocks_watched ON @blocks (queue) WHERE is_watched = 1`,
+		`CREATE INDEX @blocks_watched ON @blocks (queue) WHERE state = 1`,
+		`CREATE INDEX @blocks_ended ON @blocks (queue) WHERE state = 2`,
+		`CREATE INDEX @blocks_written ON @blocks (written) WHERE written > 0`,
 	)
 }

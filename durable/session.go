@@ -21,8 +21,8 @@ type session struct {
 	doubtful   []int64 // the leases of claims that may have committed, though the node was not told
 }
 
-// pass is what a claim must show. A session takes a new turn after a transaction whose outcome is unknown, so that this cannot claim later.
-type pass struct{ id, turn int64 }
+// pass is what a claim must show. A session has a new generation after a transaction whose outcome is unknown, so that this cannot claim later.
+type pass struct{ id, generation int64 }
 
 func randomID() int64 { return 2 + rand.Int64N(1<<62) }
 
@@ -30,12 +30,12 @@ func sessionLock(id int64) string { return fmt.Sprint("session ", id) }
 
 // isValid is a condition for a statement that follows the session's lock, which whoever ends the session takes too.
 func (p pass) isValid() query {
-	return sqlf(`EXISTS (SELECT 1 FROM @sessions WHERE id = ? AND turn = ?)`, p.id, p.turn)
+	return sqlf(`EXISTS (SELECT 1 FROM @sessions WHERE id = ? AND generation = ?)`, p.id, p.generation)
 }
 
 // renew sets isRenewed, once it has run, unless the session has been ended.
 func (t *txn) renew(id int64, isRenewed *bool) {
-	t.ask(`UPDATE @sessions SET expires = {now} + ? WHERE id = ? AND turn > 0 RETURNING 1`,
+	t.ask(`UPDATE @sessions SET expires = {now} + ? WHERE id = ? AND generation > 0 RETURNING 1`,
 		[]any{t.store.lease.Microseconds(), id}, func(scanner) { *isRenewed = true })
 }
 
@@ -54,7 +54,7 @@ const lockedPause = time.Second
 // endSession frees what a session has, if it has run out or is this node's own. Its leased rows count a death.
 func (t *txn) endSession(id int64, isOwn bool) {
 	t.lock(sessionLock(id))
-	if !t.exec(`UPDATE @sessions SET turn = 0, expires = {now} + ? WHERE id = ? AND (expires <= {now} OR id = ?)`, lockedPause.Microseconds(), id, onlyIf(isOwn, id)) {
+	if !t.exec(`UPDATE @sessions SET generation = 0, expires = {now} + ? WHERE id = ? AND (expires <= {now} OR id = ?)`, lockedPause.Microseconds(), id, onlyIf(isOwn, id)) {
 		return
 	}
 	t.run(`DELETE FROM @members WHERE session = ?`, id)

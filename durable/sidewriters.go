@@ -28,7 +28,7 @@ func (w *write) isSimple() bool {
 
 // writeBeside stores sends until there are none.
 func (k *keeper) writeBeside() {
-	w := writer{store: k.store}
+	w := writer{store: k.store, onlyInserts: true}
 	ctx, cancel := context.WithTimeout(k.store.ctx, writeLimit)
 	err := w.connect(ctx) // first, so that no send waits for the pool
 	cancel()

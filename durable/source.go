@@ -14,6 +14,7 @@ const (
 	maxAhead      = 1024 // messages that a source takes beyond those that can run
 	maxAheadBytes = 64 << 20
 	paceWindow    = 250 * time.Millisecond
+	busyFor       = 2 * time.Second // after a row, more are expected
 )
 
 // source claims rows for one consumer, and is a member of the store. It has one queue, or all those of an Entities. The keeper's lock guards it.
@@ -52,6 +53,7 @@ type source struct {
 
 	settled, settledBefore int
 	windowEnd              time.Time
+	hadReady, hadKeyed     time.Time
 
 	clock storeClock // the keeper goroutine's own
 }
@@ -116,9 +118,9 @@ func (s *source) serve(shards shardSet, queues []string) {
 
 // forget drops all that it has read of the store.
 func (s *source) forget() {
-	s.lines, s.fronts, s.mayHave = newLines(), fronts{}, readyRows|keyedRows
+	s.lines, s.fronts, s.mayHave = newLines(), fronts{}, readyRows|keyedRows|endedBlocks
 	for _, h := range s.holds {
-		if h.isInLine = h.isInLine && s.serving.hasKey(h.key); h.isInLine {
+		if h.isInLine {
 			s.lines.start(h.key)
 		}
 	}
@@ -195,12 +197,24 @@ func (s *source) prepare(p *plan, now time.Time) *claim {
 		}
 	}
 	if s.settled += leaving; p.look {
-		s.mayHave |= readyRows | keyedRows
+		s.mayHave |= s.expected(p, now)
 	}
 	if !s.isClaiming() {
 		return nil
 	}
 	return newClaim(s, s.roomAfter(leaving), len(s.holds) == leaving)
+}
+
+// expected returns what it looks for when another node has written, before the round's outlook has said which queues that was to.
+func (s *source) expected(p *plan, now time.Time) (c cause) {
+	// A row that another node had locked may have been left after all.
+	if p.isBlind || now.Sub(s.hadReady) < busyFor || p.isPoll && (!s.fronts.isEmpty() || s.hasSuspects) {
+		c |= readyRows
+	}
+	if p.isBlind || now.Sub(s.hadKeyed) < busyFor {
+		c |= keyedRows
+	}
+	return c
 }
 
 // giveBack releases a row that has been claimed, and never delivered.

@@ -1,9 +1,7 @@
 package durable
 
 import (
-	"database/sql"
 	"math"
-	"time"
 )
 
 // step bounds the rows that one transaction moves or cleans up, so that sends never wait long.
@@ -59,33 +57,4 @@ func (t *txn) advance(front timerFront) {
 		t.addRows(joining)
 	}
 	t.fireSchedules()
-}
-
-// outlook is when there will be something to do, and whether the members have changed.
-type outlook struct {
-	now, rows, schedules micros
-	sessions             micros // when the first of another node runs out
-	epoch                micros
-}
-
-func (o *outlook) next() micros { return min(o.rows, o.schedules) }
-
-func (o *outlook) until(t micros) time.Duration {
-	return time.Duration(min(max(t, o.now)-o.now, time.Hour.Microseconds())) * time.Microsecond
-}
-
-// lookAhead has filled in its result once it has run.
-func (t *txn) lookAhead(front timerFront) *outlook {
-	o := &outlook{rows: never, schedules: never, sessions: never}
-	t.send(sqlf(`SELECT {now}, latest, (SELECT min(due) FROM @messages WHERE ?), (SELECT min(due) FROM @schedules WHERE paused = 0),
-		(SELECT min(expires) FROM @sessions WHERE id <> ?) FROM @epoch`, front.isTimed(), t.claims.id), func(scan scanner) {
-		var times [3]sql.NullInt64
-		scan(&o.now, &o.epoch, &times[0], &times[1], &times[2])
-		for i, into := range []*micros{&o.rows, &o.schedules, &o.sessions} {
-			if times[i].Valid {
-				*into = times[i].Int64
-			}
-		}
-	})
-	return o
 }

@@ -114,13 +114,14 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 		if err := work(context.WithValue(ctx, scope.Private[transaction]{}, own), tx); err != nil || h == nil {
 			return err
 		}
+		h.mayHaveCommitted.Store(true)
 		// Last, so that the row is locked only for the commit.
 		if settled, err := changes(tx.ExecContext(ctx, s.sql(`UPDATE @messages SET state = 3 WHERE seq = ? AND lease = ? AND state = 2 AND {sync}`), h.seq, h.lease)); !settled {
 			return cmp.Or(err, ErrLeaseLost)
 		}
 		return nil
 	})
-	if err != nil {
+	if err != nil && (h == nil || !s.hasCommitted(h)) {
 		return err
 	}
 	if h != nil {
@@ -130,6 +131,17 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 		s.keeper.announce()
 	}
 	return nil
+}
+
+// hasCommitted finds out what became of a commit that has failed. If it cannot, the keeper does when the message is given back.
+func (s *Store) hasCommitted(h *hold) bool {
+	if !h.mayHaveCommitted.Load() {
+		return false
+	}
+	state := 0
+	return s.do(s.ctx, func(t *txn) {
+		t.send(sqlf(`SELECT state FROM @messages WHERE ? {for update}`, s.areHeld(h.fence)), func(scan scanner) { scan(&state) })
+	}) == nil && state == committed
 }
 
 func (s *Store) firstInInbox(ctx context.Context, tx *sql.Tx, typ string) (bool, error) {

@@ -13,9 +13,10 @@ import (
 
 // writer is one connection, and the statements that it has prepared.
 type writer struct {
-	store    *Store
-	conn     *sql.Conn
-	prepared map[string]*sql.Stmt // the program's own statements bound it
+	store       *Store
+	onlyInserts bool
+	conn        *sql.Conn
+	prepared    map[string]*sql.Stmt // the program's own statements bound it
 }
 
 // txn is a transaction. After its first error, the rest of its calls do nothing.
@@ -64,7 +65,10 @@ func (w *writer) transact(ctx context.Context, work func(*txn)) error {
 		return err
 	}
 	t := &txn{writer: w, ctx: ctx, subscribers: map[string][]string{}}
-	if t.begin(); t.err == nil {
+	if t.begin(); !w.onlyInserts {
+		t.noteMoment()
+	}
+	if t.err == nil {
 		work(t)
 	}
 	if t.err == nil {
@@ -90,7 +94,12 @@ func (t *txn) begin() {
 	if dialect.Settings != "" {
 		t.run(dialect.Settings)
 	}
-	switch t.now = time.Now().UnixMicro(); {
+	t.now = time.Now().UnixMicro()
+}
+
+// noteMoment asks for now and the snapshot.
+func (t *txn) noteMoment() {
+	switch dialect := &t.store.dialect; {
 	case !dialect.OneWriter:
 		t.ask(`SELECT {now}, CAST(txid_current_snapshot() AS TEXT)`, nil, func(scan scanner) {
 			var text string

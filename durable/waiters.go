@@ -74,6 +74,7 @@ func (w *waiters) soFar() uint64 {
 	return w.count
 }
 
+// tell answers the waiters up to a number, and has the ticket looked up for the others.
 func (w *waiters) tell(ticket []byte, ending *wire.Ending, upTo uint64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -83,6 +84,7 @@ func (w *waiters) tell(ticket []byte, ending *wire.Ending, upTo uint64) {
 			one.told <- ending
 		}
 	}
+	w.lookAgain(ticket)
 }
 
 func (w *waiters) run() {
@@ -154,8 +156,9 @@ func (w *waiters) lookAtNews(ctx context.Context, upTo uint64, more func(ask fun
 				return
 			} else if isShort {
 				w.tell(ticket, decodeEnding(ending), upTo)
+			} else {
+				w.tell(ticket, nil, 0)
 			}
-			w.lookAgain(ticket)
 		})
 	})
 	if err == nil {
@@ -170,10 +173,8 @@ func (w *waiters) has(ticket []byte) bool {
 	return w.byTicket[string(ticket)] != nil
 }
 
-// lookAgain has a ticket looked up, if it still has waiters.
+// lookAgain has a ticket looked up, if it still has waiters. It needs the lock.
 func (w *waiters) lookAgain(ticket []byte) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
 	if w.byTicket[string(ticket)] != nil {
 		w.fresh = append(w.fresh, string(ticket))
 		wait.Poke(w.wake)

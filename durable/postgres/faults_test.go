@@ -349,15 +349,19 @@ func blockedRepeatsDoNotStarveRenewals(t *testing.T, address string) {
 
 // PgBouncer says this when it loses its server, whatever that has run by then.
 func aCommitWhoseAnswerAPoolerLostIsUnknown(t *testing.T, address string) {
+	var isLost atomic.Bool
 	db, dialect, err := postgres.Connect(address)
 	check.OK(t, err)
 	pipeline := dialect.Pipeline
 	dialect.Pipeline = func(ctx context.Context, conn *sql.Conn, statements []durable.Statement) (int, error) {
 		succeeded, err := pipeline(ctx, conn, statements)
-		if slices.ContainsFunc(statements, func(s durable.Statement) bool { return strings.HasPrefix(s.SQL, "INSERT INTO mailroom_messages") }) {
+		if isLost.Load() && slices.ContainsFunc(statements, func(s durable.Statement) bool { return strings.HasPrefix(s.SQL, "INSERT INTO mailroom_messages") }) {
 			return 1, &pgconn.PgError{Severity: "FATAL", Code: "08P01", Message: "server conn crashed?"}
 		}
 		return succeeded, err
 	}
-	check.Is(t, actors.Send(t.Context(), startOn(t, db, dialect).System, task{"a"}), durable.ErrUnavailable, actors.ErrOutcomeUnknown)
+	n := startOn(t, db, dialect)
+	check.OK(t, actors.Send(t.Context(), n.System, task{"a"})) // a node's first transactions take several round trips
+	isLost.Store(true)
+	check.Is(t, actors.Send(t.Context(), n.System, task{"a"}), durable.ErrUnavailable, actors.ErrOutcomeUnknown)
 }

@@ -11,7 +11,8 @@ CREATE TABLE public.mailroom_blocks (
     seq bigint NOT NULL,
     queue text NOT NULL,
     key_hash bigint NOT NULL,
-    is_watched integer NOT NULL
+    state integer NOT NULL,
+    written bigint DEFAULT 0 NOT NULL
 );
 CREATE TABLE public.mailroom_checkpoints (
     name text NOT NULL,
@@ -119,7 +120,7 @@ CREATE TABLE public.mailroom_seen (
 );
 CREATE TABLE public.mailroom_sessions (
     id bigint NOT NULL,
-    turn bigint NOT NULL,
+    generation bigint NOT NULL,
     expires bigint NOT NULL
 );
 CREATE TABLE public.mailroom_snapshots (
@@ -132,52 +133,52 @@ CREATE TABLE public.mailroom_subscriptions (
     type text NOT NULL,
     name text NOT NULL
 );
-INSERT INTO public.mailroom_blocks (seq, queue, key_hash, is_watched) VALUES (3, 'handler:job', 9034623507299068960, 0);
-INSERT INTO public.mailroom_blocks (seq, queue, key_hash, is_watched) VALUES (12, 'subscription:watch.saga.timeouts', 5268512537555980973, 0);
+INSERT INTO public.mailroom_blocks (seq, queue, key_hash, state, written) VALUES (3, 'handler:job', 9034623507299068960, 0, 0);
+INSERT INTO public.mailroom_blocks (seq, queue, key_hash, state, written) VALUES (12, 'subscription:watch.saga.timeouts', 5268512537555980973, 0, 0);
 INSERT INTO public.mailroom_checkpoints (name, turn, held_until, checkpoint) VALUES ('reports.projection.items/takes', 1, 0, '\x4a0a73686f702f6164646564');
 INSERT INTO public.mailroom_checkpoints (name, turn, held_until, checkpoint) VALUES ('watch.events/takes', 1, 0, '\x4a0a73686f702f6164646564');
-INSERT INTO public.mailroom_checkpoints (name, turn, held_until, checkpoint) VALUES ('reports.items', 5, 0, '\x0803180338034003');
-INSERT INTO public.mailroom_epoch (id, latest) VALUES (1, 1798910050617942);
-INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (1, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 1, '\x676815d98627f94a47e6889fba2ed8ff0ce3a8a8', 1798910050441557, 'shop/added', '\x0a2630316132643736352d303038392d373837642d613738652d3861383332656261653132372d3112066261736b6574180120d5b2a894968399032a08636f6d6d69742d31320674656e616e74320461636d65', '\x7b224974656d223a22656e646564227d');
-INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (2, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 2, NULL, 1798910050441557, 'shop/added', '\x0a2630316132643736352d303038392d373837642d613738652d3861383332656261653132372d3212066261736b6574180220d5b2a894968399032a08636f6d6d69742d31320674656e616e74320461636d65', '\x7b224974656d223a226f74686572227d');
-INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (3, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 3, '\x6b604f9f83c941d5544d98c60919844f3d50f3f8', 1798910050448011, 'shop/added', '\x0a2630316132643736352d303039302d373032612d626136652d6337633164313864333839312d3312066261736b65741803208be5a894968399032a08636f6d6d69742d32', '\x7b224974656d223a226c697665227d');
-INSERT INTO public.mailroom_letters (serial, actor, id, letter) VALUES ('\x30316132643736352d303036352d373865392d626638612d636338323863623866346362', '\x6a6f6273', '\x6d189d35b4bd9bc7ad502cdbff708db79f3956fa', '\x0a330a036a6f6212106170706c69636174696f6e2f6a736f6e1a056a6f622d312a0364616e3a0674656e616e743a0461636d654003120f7b224974656d223a2264656164227d1a08080312046a6f627322650a580a3167617665207570206166746572203120617474656d70743a206e6f206b6574746c65733a206f7574206f662073746f636b12132a6572726f72732e6572726f72537472696e671801220c6f7574206f662073746f636b120766697874757265280128af8bb9ca8ee5c0fb18');
-INSERT INTO public.mailroom_members (id, session, shards, member) VALUES (3000496721890684446, 2959538684753531250, -1, '\x12066f7574626f78');
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (11, 'outbox', 0, 1048576, NULL, 1798910050459613, 8106110050459019, 0, 0, 0, '\x0a660a156d61696c726f6f6d2e736167612d74696d656f757412106170706c69636174696f6e2f6a736f6e1a2730343531353636312d633739632d343332392d383638302d3531306238346561376332632d31312a046c697665320c77617463682e6576656e747312170801121377617463682e736167612e74696d656f757473', '\x7b2253616761223a227761746368222c224e616d65223a2264697374616e74222c22546f6b656e223a2262393164303962362d623363632d343463362d613632362d313362386336313862643936222c224b6579223a2262476c325a513d3d222c224561726c79223a66616c73657d', 5268512537555980973, 0, 777, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (3, 'handler:job', 4, 1048576, NULL, 1798910050413506, 1798910050422265, 0, 2, 0, '\x0a230a036a6f6212106170706c69636174696f6e2f6a736f6e1a056a6f622d322a0372616512020803', '\x7b224974656d223a2272657472696564227d', 9034623507299068960, 0, 789, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (12, 'subscription:watch.saga.timeouts', 4, 1048576, NULL, 1798910050460751, 0, 0, 0, 0, '\x0a660a156d61696c726f6f6d2e736167612d74696d656f757412106170706c69636174696f6e2f6a736f6e1a2730343531353636312d633739632d343332392d383638302d3531306238346561376332632d31302a046c697665320c77617463682e6576656e747312170801121377617463682e736167612e74696d656f757473', '\x7b2253616761223a227761746368222c224e616d65223a22647565222c22546f6b656e223a2239303833323137352d303037382d343362342d383164652d633066336532303737323763222c224b6579223a2262476c325a513d3d222c224561726c79223a66616c73657d', 5268512537555980973, 0, 789, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (13, 'subscription:audit', 6, 1048576, NULL, 1798910050626617, 0, 0, 0, 0, '\x0a350a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d312a03616e6e3a0674656e616e743a0461636d6512020801', '\x7b224974656d223a226669727374227d', 5936966430532751371, 0, 797, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (14, 'subscription:audit', 6, 1, NULL, 1798910050636177, 0, 0, 0, 0, '\x0a290a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d322a03616e6e400112020801', '\x7b224974656d223a227365636f6e64227d', 5936966430532751371, 0, 799, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (15, 'subscription:audit', 4, 1, NULL, 1798910050637225, 0, 0, 0, 0, '\x0a240a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d33400112020801', '\x7b224974656d223a22757267656e74227d', NULL, 0, 801, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (16, 'subscription:audit', 0, 1048576, NULL, 1798910050639602, 7258118400000000, 0, 0, 0, '\x0a220a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d3412020801', '\x7b224974656d223a2264656c61796564227d', NULL, 0, 803, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (17, 'handler:quote', 4, 1048576, '\x0d425b6a73bf240c0310e71952d53ae99ddbe7d6', 1798910050643204, 0, 0, 0, 0, '\x0a220a0571756f746512106170706c69636174696f6e2f6a736f6e1a057265616479480412020803180b208090dfc04a288080e0baba9febc357', '\x7b224974656d223a22746f6173746572227d', NULL, 0, 805, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (18, 'handler:quote', 0, 1048576, '\x28d34dcb9d8afc69f610709086c3401b2a5b3c6e', 1798910050644872, 7258118400000000, 0, 0, 0, '\x0a220a0571756f746512106170706c69636174696f6e2f6a736f6e1a056c61746572480412020803180b208090dfc04a288080e0baba9febc357', '\x7b224974656d223a226c61746572227d', NULL, 0, 807, NULL);
-INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (19, 'outbox', 6, 1048576, NULL, 1798910050677127, 1798910050677127, 0, 0, 0, '\x0a280a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d352a046f6c676112020801', '\x7b224974656d223a226f7574626f78227d', 5758522629445710655, 0, 819, NULL);
-INSERT INTO public.mailroom_results (id, expires, ending, written) VALUES ('\x32122d1e4715680e84322f423cfb06fed493fbb7', 8106110050379811, '\x1a1a0a03696e7412106170706c69636174696f6e2f6a736f6e1a01362801', 734);
-INSERT INTO public.mailroom_sagas (id, version, saga) VALUES ('\x33b7676670309f255bd42001235dc9fd90d0106b', 1, '\x0a107b225374657073223a5b227633225d7d122b0a03647565122439303833323137352d303037382d343362342d383164652d633066336532303737323763122f0a0764697374616e74122462393164303962362d623363632d343463362d613632362d313362386336313862643936');
-INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('nightly', '30 2 * * *', 'America/New_York', 1, 1798961400000000, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2630623564656233332d623633372d346164632d613134662d6535363762336436306439642d3712020803', '\x7b224974656d223a226e696768746c79227d');
-INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('often', '@every 5s', 'UTC', 1, 1798910055653371, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2630623564656233332d623633372d346164632d613134662d6535363762336436306439642d3812020803', '\x7b224974656d223a226f6674656e227d');
-INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('rare', '@every 1752000h0m0s', 'UTC', 0, 8106110050655259, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2630623564656233332d623633372d346164632d613134662d6535363762336436306439642d3912020803', '\x7b224974656d223a2272617265227d');
+INSERT INTO public.mailroom_checkpoints (name, turn, held_until, checkpoint) VALUES ('reports.items', 7, 0, '\x0803180338034003');
+INSERT INTO public.mailroom_epoch (id, latest) VALUES (1, 1798911012294169);
+INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (1, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 1, '\x676815d98627f94a47e6889fba2ed8ff0ce3a8a8', 1798911011987998, 'shop/added', '\x0a2630316132643737332d616339332d376633372d613932342d3466646533653638636539662d3112066261736b65741801209ec4e8de998399032a08636f6d6d69742d31320674656e616e74320461636d65', '\x7b224974656d223a22656e646564227d');
+INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (2, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 2, NULL, 1798911011987998, 'shop/added', '\x0a2630316132643737332d616339332d376633372d613932342d3466646533653638636539662d3212066261736b65741802209ec4e8de998399032a08636f6d6d69742d31320674656e616e74320461636d65', '\x7b224974656d223a226f74686572227d');
+INSERT INTO public.mailroom_events ("position", stream, version, commit_key, created, kind, envelope, body) OVERRIDING SYSTEM VALUE VALUES (3, '\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 3, '\x6b604f9f83c941d5544d98c60919844f3d50f3f8', 1798911011997409, 'shop/added', '\x0a2630316132643737332d616339642d373633622d396639342d6233643734663632336465302d3312066261736b6574180320e18de9de998399032a08636f6d6d69742d32', '\x7b224974656d223a226c697665227d');
+INSERT INTO public.mailroom_letters (serial, actor, id, letter) VALUES ('\x30316132643737332d616333342d373337642d383565352d643137666635643033346262', '\x6a6f6273', '\x6d189d35b4bd9bc7ad502cdbff708db79f3956fa', '\x0a330a036a6f6212106170706c69636174696f6e2f6a736f6e1a056a6f622d312a0364616e3a0674656e616e743a0461636d654003120f7b224974656d223a2264656164227d1a08080312046a6f627322650a580a3167617665207570206166746572203120617474656d70743a206e6f206b6574746c65733a206f7574206f662073746f636b12132a6572726f72732e6572726f72537472696e671801220c6f7574206f662073746f636b12076669787475726528012898eb80b38c81c1fb18');
+INSERT INTO public.mailroom_members (id, session, shards, member) VALUES (2705463646141365038, 954806787168251048, -1, '\x12066f7574626f78');
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (11, 'outbox', 0, 1048576, NULL, 1798911012040387, 8106111012038441, 0, 0, 0, '\x0a660a156d61696c726f6f6d2e736167612d74696d656f757412106170706c69636174696f6e2f6a736f6e1a2766333338346238632d316532392d343363322d626264322d3837653635316531313138632d31312a046c697665320c77617463682e6576656e747312170801121377617463682e736167612e74696d656f757473', '\x7b2253616761223a227761746368222c224e616d65223a2264697374616e74222c22546f6b656e223a2235386631343161302d643730642d343163662d613462312d306237373665613261383330222c224b6579223a2262476c325a513d3d222c224561726c79223a66616c73657d', 5268512537555980973, 0, 772, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (3, 'handler:job', 4, 1048576, NULL, 1798911011907780, 1798911011940643, 0, 2, 0, '\x0a230a036a6f6212106170706c69636174696f6e2f6a736f6e1a056a6f622d322a0372616512020803', '\x7b224974656d223a2272657472696564227d', 9034623507299068960, 0, 782, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (12, 'subscription:watch.saga.timeouts', 4, 1048576, NULL, 1798911012043682, 0, 0, 0, 0, '\x0a660a156d61696c726f6f6d2e736167612d74696d656f757412106170706c69636174696f6e2f6a736f6e1a2766333338346238632d316532392d343363322d626264322d3837653635316531313138632d31302a046c697665320c77617463682e6576656e747312170801121377617463682e736167612e74696d656f757473', '\x7b2253616761223a227761746368222c224e616d65223a22647565222c22546f6b656e223a2239353061396232332d663239632d343761312d383235342d353665646637633366303532222c224b6579223a2262476c325a513d3d222c224561726c79223a66616c73657d', 5268512537555980973, 0, 782, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (13, 'subscription:audit', 6, 1048576, NULL, 1798911012301325, 0, 0, 0, 0, '\x0a350a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d312a03616e6e3a0674656e616e743a0461636d6512020801', '\x7b224974656d223a226669727374227d', 5936966430532751371, 0, 790, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (14, 'subscription:audit', 6, 1, NULL, 1798911012313933, 0, 0, 0, 0, '\x0a290a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d322a03616e6e400112020801', '\x7b224974656d223a227365636f6e64227d', 5936966430532751371, 0, 792, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (15, 'subscription:audit', 4, 1, NULL, 1798911012314590, 0, 0, 0, 0, '\x0a240a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d33400112020801', '\x7b224974656d223a22757267656e74227d', NULL, 0, 794, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (16, 'subscription:audit', 0, 1048576, NULL, 1798911012315874, 7258118400000000, 0, 0, 0, '\x0a220a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d3412020801', '\x7b224974656d223a2264656c61796564227d', NULL, 0, 796, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (17, 'handler:quote', 4, 1048576, '\x0d425b6a73bf240c0310e71952d53ae99ddbe7d6', 1798911012317941, 0, 0, 0, 0, '\x0a220a0571756f746512106170706c69636174696f6e2f6a736f6e1a057265616479480412020803180b208090dfc04a288080e0baba9febc357', '\x7b224974656d223a22746f6173746572227d', NULL, 0, 798, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (18, 'handler:quote', 0, 1048576, '\x28d34dcb9d8afc69f610709086c3401b2a5b3c6e', 1798911012318816, 7258118400000000, 0, 0, 0, '\x0a220a0571756f746512106170706c69636174696f6e2f6a736f6e1a056c61746572480412020803180b208090dfc04a288080e0baba9febc357', '\x7b224974656d223a226c61746572227d', NULL, 0, 800, NULL);
+INSERT INTO public.mailroom_messages (seq, queue, state, priority, ticket, created, due, lease, attempts, crashes, envelope, body, key_hash, holder, written, flow_key) OVERRIDING SYSTEM VALUE VALUES (19, 'outbox', 6, 1048576, NULL, 1798911012357873, 1798911012357873, 0, 0, 0, '\x0a280a056f7264657212106170706c69636174696f6e2f6a736f6e1a076f726465722d352a046f6c676112020801', '\x7b224974656d223a226f7574626f78227d', 5758522629445710655, 0, 812, NULL);
+INSERT INTO public.mailroom_results (id, expires, ending, written) VALUES ('\x32122d1e4715680e84322f423cfb06fed493fbb7', 8106111011861183, '\x1a1a0a03696e7412106170706c69636174696f6e2f6a736f6e1a01362801', 732);
+INSERT INTO public.mailroom_sagas (id, version, saga) VALUES ('\x33b7676670309f255bd42001235dc9fd90d0106b', 1, '\x0a107b225374657073223a5b227633225d7d122b0a03647565122439353061396232332d663239632d343761312d383235342d353665646637633366303532122f0a0764697374616e74122435386631343161302d643730642d343163662d613462312d306237373665613261383330');
+INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('nightly', '30 2 * * *', 'America/New_York', 1, 1798961400000000, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2634373836393635652d643134632d346631312d613464642d3465383264306239323333612d3712020803', '\x7b224974656d223a226e696768746c79227d');
+INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('often', '@every 5s', 'UTC', 1, 1798911017324702, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2634373836393635652d643134632d346631312d613464642d3465383264306239323333612d3812020803', '\x7b224974656d223a226f6674656e227d');
+INSERT INTO public.mailroom_schedules (name, spec, zone, paused, due, envelope, body) VALUES ('rare', '@every 1752000h0m0s', 'UTC', 0, 8106111012326332, '\x0a400a047469636b12106170706c69636174696f6e2f6a736f6e1a2634373836393635652d643134632d346631312d613464642d3465383264306239323333612d3912020803', '\x7b224974656d223a2272617265227d');
 INSERT INTO public.mailroom_schema (version) VALUES (2);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x224ac3337317377b8bb13784cba7f5d2084e8f06', 4952510050370928);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xa9d9c049178507735f1eb011a2576917df4b517b', 8106110050381765);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x3f44d18d299914b1c6f874fc2cb85bf03df86321', 8106110050413449);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xfbf7111cf2bdcb58a0bda287dc1579f79cd0f3f6', 8106110050449256);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x83e0c1a5181020a6af137f54deddc86e40c33347', 8106110050451289);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x119efc96f32db1c5b1c7f143df28b20a5d7be8f5', 8106110050453825);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xcaa47769491b530ef7ed1dd3e939bb9e3fcae422', 8106110050453825);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x43567e8ec2fd6d5f885b5d15472d78f9796735e6', 8106110050455020);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x5724329d93aa541d86ce3548cc2ca2e0abcd3d1f', 8106110050457344);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x76c966ab442ee472e371f98a0b5a27f4f09b1ba3', 8106110050457344);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x20f984fc94914130e95f2ac19785e8776c9a66bd', 8106110050459561);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x9d4a9abaadb01c4aa78ea0286cf87bf25057f706', 8106110050460720);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x5a9d3b4ea161d2e3d01bed1310668f4e602aff3b', 8106110050626528);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x9ebda072dd3d713c3c9c97729fcc744cb0ad3851', 8106110050636089);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x987cee9670cebf6546cd78e8062a85fcece154c2', 8106110050637191);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x50e0b4d3b04b87501a3088f0e2c7c5e2fecd590f', 8106110050639563);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x14e29db2fcab7d04735b58f52a559f7a98267e05', 4952510050642625);
-INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xc944ee1b1b4089cbdcd2cada1e6254232fe16c09', 8106110050644235);
-INSERT INTO public.mailroom_sessions (id, turn, expires) VALUES (2959538684753531250, 1, 1798910065617790);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x224ac3337317377b8bb13784cba7f5d2084e8f06', 4952511011844703);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xa9d9c049178507735f1eb011a2576917df4b517b', 8106111011867880);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x3f44d18d299914b1c6f874fc2cb85bf03df86321', 8106111011907709);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xe578186137ad4abb2bca2728002aacbf372d473b', 8106111011998516);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x83c5fa241bb5b96b6329a3b6e747e9919cc98e02', 8106111012020472);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xcaa47769491b530ef7ed1dd3e939bb9e3fcae422', 8106111012020472);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xc88d543077fa51214f4661696c375bf9549d2dbd', 8106111012024620);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x251a35595caae5f5d4c8f5ff6ecb6a842ab7369c', 8106111012030717);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x2486063f3792d19c317aa07f3855c6f4d706d2c5', 8106111012032960);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x76c966ab442ee472e371f98a0b5a27f4f09b1ba3', 8106111012032960);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x1f7c7fd2911c3ed0fa024375341ce92c28a0f504', 8106111012040318);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x6072adb23507ef57335c23b96e4a0afb06a1b007', 8106111012043650);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x5a9d3b4ea161d2e3d01bed1310668f4e602aff3b', 8106111012301259);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x9ebda072dd3d713c3c9c97729fcc744cb0ad3851', 8106111012313891);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x987cee9670cebf6546cd78e8062a85fcece154c2', 8106111012314565);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x50e0b4d3b04b87501a3088f0e2c7c5e2fecd590f', 8106111012315838);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\x14e29db2fcab7d04735b58f52a559f7a98267e05', 4952511012317559);
+INSERT INTO public.mailroom_seen (id, expires) VALUES ('\xc944ee1b1b4089cbdcd2cada1e6254232fe16c09', 8106111012318425);
+INSERT INTO public.mailroom_sessions (id, generation, expires) VALUES (954806787168251048, 1, 1798911027294034);
 INSERT INTO public.mailroom_snapshots (stream, version, revision, body) VALUES ('\xbe60a2cfe719e9c5107d1eb9dd69656d6d14ff37', 2, -7887291836813961379, '\x7b224974656d73223a5b22656e646564222c226f74686572225d7d');
 INSERT INTO public.mailroom_subscriptions (type, name) VALUES ('order', 'audit');
 INSERT INTO public.mailroom_subscriptions (type, name) VALUES ('mailroom.saga-timeout', 'watch.saga.timeouts');
@@ -216,8 +217,10 @@ ALTER TABLE ONLY public.mailroom_snapshots
     ADD CONSTRAINT mailroom_snapshots_pkey PRIMARY KEY (stream);
 ALTER TABLE ONLY public.mailroom_subscriptions
     ADD CONSTRAINT mailroom_subscriptions_pkey PRIMARY KEY (type, name);
+CREATE INDEX mailroom_blocks_ended ON public.mailroom_blocks USING btree (queue) WHERE (state = 2);
 CREATE INDEX mailroom_blocks_line ON public.mailroom_blocks USING btree (key_hash);
-CREATE INDEX mailroom_blocks_watched ON public.mailroom_blocks USING btree (queue) WHERE (is_watched = 1);
+CREATE INDEX mailroom_blocks_watched ON public.mailroom_blocks USING btree (queue) WHERE (state = 1);
+CREATE INDEX mailroom_blocks_written ON public.mailroom_blocks USING btree (written) WHERE (written > 0);
 CREATE UNIQUE INDEX mailroom_events_commit ON public.mailroom_events USING btree (commit_key) WHERE (commit_key IS NOT NULL);
 CREATE UNIQUE INDEX mailroom_events_stream ON public.mailroom_events USING btree (stream, version);
 CREATE INDEX mailroom_letters_actor ON public.mailroom_letters USING btree (actor, serial);
@@ -228,8 +231,7 @@ CREATE INDEX mailroom_messages_line ON public.mailroom_messages USING btree (key
 CREATE INDEX mailroom_messages_ready ON public.mailroom_messages USING btree (queue, priority, seq) WHERE (state = 4);
 CREATE INDEX mailroom_messages_suspect ON public.mailroom_messages USING btree (queue, seq) WHERE (state = 5);
 CREATE INDEX mailroom_messages_ticket ON public.mailroom_messages USING btree (ticket) WHERE (ticket IS NOT NULL);
-CREATE INDEX mailroom_messages_timed ON public.mailroom_messages USING btree (written) WHERE ((written > 0) AND ((state + 0) < 2));
-CREATE INDEX mailroom_messages_written ON public.mailroom_messages USING btree (queue, written) WHERE (written > 0);
+CREATE INDEX mailroom_messages_written ON public.mailroom_messages USING btree (written, queue, ((state + 0))) WHERE (written > 0);
 CREATE INDEX mailroom_results_expires ON public.mailroom_results USING btree (expires);
 CREATE INDEX mailroom_results_written ON public.mailroom_results USING btree (written) WHERE (written > 0);
 CREATE INDEX mailroom_schedules_due ON public.mailroom_schedules USING btree (due) WHERE (paused = 0);
