@@ -3,6 +3,7 @@
 package kafka_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -80,16 +81,20 @@ func TestATopicIsJudgedByItsOwnReplicas(t *testing.T) {
 	for i, c := range []struct {
 		replicas  int16
 		flush     string
+		inSync    string
 		config    kafka.Config
 		isRefused bool
 	}{
-		{replicas: 3, flush: "1000", config: kafka.Config{Replicas: 1}},
+		{replicas: 3, flush: "1000", inSync: "2", config: kafka.Config{Replicas: 1}},
+		{replicas: 3, flush: "1000", isRefused: true},
+		{replicas: 3, flush: "1"},
+		{replicas: 3, flush: "1000", config: kafka.Config{TopicConfigs: map[string]string{"min.insync.replicas": "1"}}},
 		{replicas: 2, flush: "2", isRefused: true},
 		{replicas: 2, flush: "1"},
 		{replicas: 1, flush: "100", config: kafka.Config{TopicConfigs: map[string]string{"flush.messages": "100"}}},
 	} {
 		s := newSite(t, &server.Clients, fmt.Sprint("r", i))
-		s.createWith(t, s.topic, c.replicas, map[string]string{"retention.ms": "-1", "flush.messages": c.flush})
+		s.createWith(t, s.topic, c.replicas, map[string]string{"retention.ms": "-1", "flush.messages": c.flush, "min.insync.replicas": cmp.Or(c.inSync, "1")})
 		err := check.Err(actors.Subscribe(start(t, s, c.config), "log", refuse))
 		check.True(t, (err != nil) == c.isRefused, "%+v: %v", c, err)
 	}

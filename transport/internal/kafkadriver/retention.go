@@ -75,9 +75,13 @@ func (d *driver) checkBox(ctx context.Context, topic string) error {
 	return nil
 }
 
-// checkSyncs refuses a topic that syncs less often than one that the driver would make with as many replicas.
+// checkSyncs refuses a topic that syncs less often, or confirms with fewer copies, than one that the driver would make with as many replicas.
 func (d *driver) checkSyncs(topic string, use Use, actual settings, replicas int16) error {
-	const setting = "flush.messages"
+	const setting, inSync = "flush.messages", "min.insync.replicas"
+	if least := d.Configs(use, replicas)[inSync]; least != "" && isLess(actual[inSync], least) && actual[setting] != "1" {
+		return sentinel.Invalidf("with a %s of %s, its leader alone can confirm a message, which a power cut would then lose; set that to %s, or name %q in Config.AcceptLoss",
+			inSync, actual[inSync], least, topic)
+	}
 	wanted := d.Configs(use, replicas)[setting]
 	if len(actual) == 0 || !isLess(wanted, actual[setting]) {
 		return nil
