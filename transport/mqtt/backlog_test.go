@@ -60,7 +60,7 @@ func bothKinds(t *testing.T, run func(*testing.T, broker.Queue)) {
 func TestHoldsThousands(t *testing.T) {
 	bothKinds(t, func(t *testing.T, q broker.Queue) {
 		config := start(t).config
-		config.SkipSave = true
+		config.SkipSave, config.AcceptLoss = true, true
 		d := driver(t, config)
 		first := consume(t, d, q)
 		for i := range 2500 {
@@ -267,7 +267,7 @@ func TestStuckMessagesDoNotUseUpTheWindow(t *testing.T) {
 	bothKinds(t, func(t *testing.T, q broker.Queue) {
 		const stuck = 20
 		s := start(t)
-		s.config.Window, s.config.SkipSave = 1, true
+		s.config.Window, s.config.SkipSave, s.config.AcceptLoss = 1, true, true
 		d := driver(t, s.config)
 		check.OK(t, d.Declare(t.Context(), q))
 		check.OK(t, mqtt.Multiply(t.Context(), d, q, "many"))

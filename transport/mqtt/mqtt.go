@@ -20,7 +20,7 @@ import (
 	"github.com/mailroom/mailroom/transport/broker"
 )
 
-// Config says how to reach the server. Only URL is needed.
+// Config says how to reach the server. It needs a URL, and SavesAlways or AcceptLoss.
 type Config struct {
 	// URL is mqtt://host[:1883] or, for TLS, mqtts://host[:8883]. It may have a user and password.
 	URL string
@@ -34,12 +34,15 @@ type Config struct {
 	// Window is how many messages the server may send a consumer beyond the most that it
 	// holds. Only 16 MiB of them are read into memory. The default is 1,024.
 	Window int
-	// AcceptLoss lets Open use a server that drops confirmed messages when a queue is long,
-	// as Mosquitto does unless it has "max_queued_messages 0", or that overruns a
+	// SavesAlways says that the server writes each change to disk, which no client can see. Mosquitto
+	// does with "persistence true", "autosave_on_changes true" and "autosave_interval 1".
+	SavesAlways bool
+	// AcceptLoss lets Open use a server that loses confirmed messages when it stops, or drops them when
+	// a queue is long, as Mosquitto does unless it has "max_queued_messages 0", or that overruns a
 	// consumer's window. Open then does not check.
 	AcceptLoss bool
 	// SkipSave saves each send a round trip. It otherwise waits until a Mosquitto with
-	// "autosave_on_changes true" and "autosave_interval 1" has written its database.
+	// "autosave_on_changes true" and "autosave_interval 1" has written its database. It needs AcceptLoss.
 	SkipSave bool
 	// Logger is told when Mosquitto reports that it has dropped messages. The default is slog's.
 	Logger *slog.Logger
@@ -121,6 +124,9 @@ func newDriver(c Config) (*driver, error) {
 	case c.TLS != nil:
 		return nil, sentinel.Invalidf("mqtt: TLS is set, so give an mqtts URL")
 	}
+	if err := c.checkSaving(); err != nil {
+		return nil, err
+	}
 	password, _ := u.User.Password()
 	c.Username, c.Password = cmp.Or(c.Username, u.User.Username()), cmp.Or(c.Password, password)
 	c.Window, c.Logger = cmp.Or(c.Window, 1024), cmp.Or(c.Logger, slog.Default())
@@ -135,6 +141,19 @@ func newDriver(c Config) (*driver, error) {
 	d.life, d.end = context.WithCancel(context.Background())
 	d.dropped.Store(-1)
 	return d, nil
+}
+
+// checkSaving asks for the user's word, since no client can see whether a server keeps its sessions on disk.
+func (c Config) checkSaving() error {
+	switch {
+	case c.AcceptLoss:
+	case !c.SavesAlways:
+		return sentinel.Invalidf("mqtt: by default a server that restarts loses the messages that it has confirmed, and no client can check that; " +
+			`give mosquitto.conf "persistence true", "autosave_on_changes true" and "autosave_interval 1" and set Config.SavesAlways, or set Config.AcceptLoss`)
+	case c.SkipSave:
+		return sentinel.Invalidf("mqtt: with SkipSave, a crash of the server can lose a message that it has confirmed; leave it out, or set Config.AcceptLoss too")
+	}
+	return nil
 }
 
 func (d *driver) Close() error {

@@ -89,15 +89,17 @@ func TestRefusals(t *testing.T) {
 		{mqtt.Config{URL: "app:" + password + "@" + s.address}, actors.ErrInvalid, "give a URL"},
 		{mqtt.Config{URL: s.config.URL, Password: password, TLS: new(tls.Config)}, actors.ErrInvalid, "mqtts"},
 		{mqtt.Config{URL: s.config.URL, Window: -1}, actors.ErrInvalid, "Window"},
-		{mqtt.Config{URL: "mqtt://app:wrong-" + password + "@" + s.address}, broker.ErrUnavailable, "Not authorized"},
-		{mqtt.Config{URL: "mqtt://app:" + password + "@" + closed}, broker.ErrUnavailable, "refused"},
+		{mqtt.Config{URL: s.config.URL, Password: password}, actors.ErrInvalid, `"autosave_interval 1" and set Config.SavesAlways, or set Config.AcceptLoss`},
+		{mqtt.Config{URL: s.config.URL, SavesAlways: true, SkipSave: true}, actors.ErrInvalid, "set Config.AcceptLoss too"},
+		{mqtt.Config{URL: "mqtt://app:wrong-" + password + "@" + s.address, SavesAlways: true}, broker.ErrUnavailable, "Not authorized"},
+		{mqtt.Config{URL: "mqtt://app:" + password + "@" + closed, AcceptLoss: true}, broker.ErrUnavailable, "refused"},
 	} {
 		_, err := mqtt.Open(t.Context(), c.config)
 		check.Is(t, err, c.want)
 		check.Says(t, err, c.says)
 		check.True(t, !strings.Contains(err.Error(), password), "the password is in %v", err)
 	}
-	check.OK(t, check.Must(mqtt.Open(t.Context(), mqtt.Config{URL: "mqtt://app:" + password + "@" + s.address})).Close())
+	check.OK(t, check.Must(mqtt.Open(t.Context(), mqtt.Config{URL: "mqtt://app:" + password + "@" + s.address, SavesAlways: true})).Close())
 	check.Is(t, check.Err(mqtt.Open(t.Context(), start(t, "retain_available false").config)), errors.ErrUnsupported)
 }
 

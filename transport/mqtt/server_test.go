@@ -54,7 +54,7 @@ func startWith(t *testing.T, settings ...string) *server {
 	address := servertest.Address(port)
 	return &server{
 		servertest.Start(t, port, nil, servertest.Find(t, "mosquitto"), "-c", file),
-		address, mqtt.Config{URL: "mqtt://" + address, Username: username, Password: password},
+		address, mqtt.Config{URL: "mqtt://" + address, Username: username, Password: password, SavesAlways: true}, // so that Open goes on to its checks
 	}
 }
 

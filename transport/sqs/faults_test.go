@@ -92,7 +92,7 @@ func (s *server) system(t *testing.T, p *route, name string, keyed bool, opts ..
 	sys := check.Must(actors.NewSystem(actors.WithLogger(slog.New(slog.DiscardHandler)), actors.DefaultTimeLimit(time.Minute)))
 	config := s.through(t, p)
 	t.Cleanup(func() { abandon(sys) })
-	options := []actors.TypeOption{actors.Via(check.Must(sqs.Open(t.Context(), config, append(opts, broker.Prefix(name))...)))}
+	options := []actors.TypeOption{actors.Via(check.Must(sqs.Open(t.Context(), accepting(config), append(opts, broker.Prefix(name))...)))}
 	if keyed {
 		options = append(options, actors.Key(func(o order) string { return o.Key }))
 	}

@@ -50,9 +50,11 @@ func start(t *testing.T) *server {
 	servertest.Start(t, port, []string{"AWS_EC2_METADATA_DISABLED=true", "PYTHONPATH=" + dir},
 		servertest.Find(t, "moto_server"), "-H", "127.0.0.1", "-p", strconv.Itoa(port))
 	s := newServer(t, "http://"+servertest.Address(port))
-	check.OK(t, check.Must(sqs.Open(t.Context(), s.config)).Close()) // moto loads a service at its first call
+	check.OK(t, check.Must(sqs.Open(t.Context(), accepting(s.config))).Close()) // moto loads a service at its first call
 	return s
 }
+
+func accepting(config aws.Config) sqs.Config { return sqs.Config{AWS: config, AcceptLoss: true} }
 
 func newServer(t *testing.T, endpoint string) *server {
 	plain, pool := configFor(endpoint), &http.Transport{MaxIdleConnsPerHost: 50}
@@ -75,7 +77,7 @@ func (s *server) connect(t *testing.T, wire *servertest.Wire, opts []broker.Opti
 	config, pool := s.config, &http.Transport{DialContext: wire.DialContext}
 	t.Cleanup(pool.CloseIdleConnections)
 	config.HTTPClient = &http.Client{Transport: pool}
-	bus, err := sqs.Open(t.Context(), config, opts...)
+	bus, err := sqs.Open(t.Context(), accepting(config), opts...)
 	check.OK(t, err)
 	return transporttest.Link{Carrier: bus, Crash: wire.Cut}
 }

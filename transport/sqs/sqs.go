@@ -24,11 +24,24 @@ import (
 	"github.com/mailroom/mailroom/transport/broker"
 )
 
-// Open connects with the SDK's own configuration, which it does not change. All
-// topics and queues are in that account and region.
-func Open(ctx context.Context, config aws.Config, opts ...broker.Option) (*broker.Broker, error) {
+// Config says how to reach the services. Both fields are needed.
+type Config struct {
+	// AWS is the SDK's own configuration, which Open does not change. All topics and queues are in its account and region.
+	AWS aws.Config
+	// AcceptLoss accepts that SQS deletes a message after 14 days, unless a node runs in time to save it.
+	// No setting prevents that, so Open is refused without this. It skips no check of a queue's settings.
+	AcceptLoss bool
+}
+
+// Open connects, and checks that the credentials work.
+func Open(ctx context.Context, c Config, opts ...broker.Option) (*broker.Broker, error) {
+	if !c.AcceptLoss {
+		return nil, sentinel.Invalidf("sqs: SQS deletes a message after 14 days and does not say so, and only a running node can save it first; " +
+			"keep a node running and set Config.AcceptLoss, or use a store or another broker")
+	}
+	config := c.AWS
 	if config.Region == "" || config.Credentials == nil {
-		return nil, sentinel.Invalidf("sqs: give a Config with a Region and Credentials")
+		return nil, sentinel.Invalidf("sqs: give a Config.AWS with a Region and Credentials")
 	}
 	if config.BaseEndpoint != nil { // the SDK's errors would quote it
 		if u, err := url.Parse(*config.BaseEndpoint); err != nil || u.Host == "" || u.RawQuery != "" || strings.Contains(*config.BaseEndpoint, "@") {

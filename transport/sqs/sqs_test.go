@@ -257,9 +257,15 @@ func (s *server) twoReaders(t *testing.T) {
 }
 
 func TestDocs(t *testing.T) {
-	bus := check.Must(sqs.Open(t.Context(), script(t, func(string, []entry) string { return "{}" })))
+	bus := check.Must(sqs.Open(t.Context(), accepting(script(t, func(string, []entry) string { return "{}" }))))
 	defer bus.Close()
 	servertest.CheckDocs(t, "SQS and SNS", bus.Features())
+}
+
+func TestTheEndOfRetentionMustBeAccepted(t *testing.T) {
+	_, err := sqs.Open(t.Context(), sqs.Config{AWS: script(t, func(string, []entry) string { return "{}" })})
+	check.Is(t, err, actors.ErrInvalid)
+	check.Says(t, err, "14 days", "Config.AcceptLoss")
 }
 
 func TestCredentialsReachNoError(t *testing.T) {
@@ -273,9 +279,9 @@ func TestCredentialsReachNoError(t *testing.T) {
 		refuser.URL: "signature was refused", "http://" + closed: "refused",
 		"http://user:" + secret + "@" + closed: "BaseEndpoint", "http://" + closed + "/%zz" + secret: "BaseEndpoint",
 	} {
-		_, err := sqs.Open(t.Context(), configFor(endpoint))
+		_, err := sqs.Open(t.Context(), accepting(configFor(endpoint)))
 		check.Says(t, err, want)
 		check.True(t, !strings.Contains(fmt.Sprintf("%+v", err), "s3cret"), "a credential is in %v", err)
 	}
-	check.Is(t, check.Err(sqs.Open(t.Context(), aws.Config{BaseEndpoint: &refuser.URL})), actors.ErrInvalid)
+	check.Is(t, check.Err(sqs.Open(t.Context(), accepting(aws.Config{BaseEndpoint: &refuser.URL}))), actors.ErrInvalid)
 }
