@@ -33,6 +33,8 @@ func sharedRows(seed uint64) []row {
 	}
 	one, four := far, far
 	one.nodes, four.nodes = 1, 4
+	fourfold := l
+	fourfold.senders *= 4
 	return []row{
 		versus("plain, on loopback", near, plainSends(), riverJobs(false)).atLeast(3),
 		versus("keys and IDs, on loopback", near, identifiedSends(), riverJobs(true)).atLeast(3),
@@ -40,6 +42,7 @@ func sharedRows(seed uint64) []row {
 		versus("keys and IDs, 1 ms away", far, identifiedSends(), riverJobs(true)).atLeast(3),
 		versus("keyed and Transactional, 1 ms away", far, transactionalSends(), riverTransactions()).atLeast(1.5),
 		l.row("more nodes, keyed, 1 ms away", entrant{"mailroom, 1 node", l.on(one, keyedSends())}, entrant{"mailroom, 4 nodes", l.on(four, keyedSends())}),
+		l.row("more nodes, each with that many senders", entrant{"mailroom, 1 node", l.on(one, keyedSends())}, entrant{"mailroom, 4 nodes", fourfold.on(four, keyedSends())}),
 		everywhere("stored confirmed sends", confirmedSends()),
 		everywhere("stored requests", storedRequests()),
 		everywhere("futures, submitted and awaited", awaitedFutures()),

@@ -4,6 +4,7 @@ import (
 	"database/sql"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/mailroom/mailroom/internal/journal"
 )
@@ -40,7 +41,7 @@ func (t *txn) commitAll(commits []*commit) {
 	if l.seen != nil {
 		t.beImpatient()
 	}
-	t.forRows([]column{{"id", blob}}, l.seen, recordIDs(`{rows}`), []any{t.store.inboxWindow.Microseconds()}, nil)
+	t.forRows([]column{{"id", blob}, {"keep", number}}, l.seen, recordIDs(`{rows}`, `1 = 1`), nil, nil)
 	t.forRows([]column{{"stream", blob}, {"version", number}, {"commit_key", blob}, {"created", number}, {"kind", text}, {"envelope", blob}, {"body", blob}},
 		l.events, `INSERT INTO @events (stream, version, commit_key, created, kind, envelope, body) SELECT * FROM {rows}`, nil, nil)
 	t.insert(l.parcels)
@@ -106,7 +107,7 @@ func (t *txn) commit(c *commit, l *ledger) error {
 		}
 	}
 	if c.Once != "" {
-		l.see(onceKey(c.Once))
+		l.see(onceKey(c.Once), t.store.inboxWindow)
 	}
 	for _, i := range fresh {
 		t.append(c.Appends[i], l)
@@ -116,9 +117,9 @@ func (t *txn) commit(c *commit, l *ledger) error {
 	return nil
 }
 
-func (l *ledger) see(id []byte) {
+func (l *ledger) see(id []byte, window time.Duration) {
 	if !l.isKnown[string(id)] {
-		l.isKnown[string(id)], l.seen = true, append(l.seen, []any{id})
+		l.isKnown[string(id)], l.seen = true, append(l.seen, []any{id, window.Microseconds()})
 	}
 }
 
@@ -151,7 +152,7 @@ func (t *txn) saveSaga(s *journal.Saga, l *ledger) error {
 		return &journal.ConflictError{Stream: s.ID, Expected: s.Version, Actual: version}
 	case s.Ended:
 		t.run(`DELETE FROM @sagas WHERE id = ?`, id)
-		l.see(id)
+		l.see(id, t.store.inboxWindow)
 	default:
 		l.versions[string(id)] = version + 1
 		t.run(`INSERT INTO @sagas (id, version, saga) VALUES (?, ?, ?)

@@ -182,24 +182,7 @@ func (b storedBook) add(ctx context.Context, m *transport.Message, via transport
 	}
 	p := newParcel(m, transport.Address{Kind: transport.Handler})
 	p.stored.KeepNanos = int64(b.cfg.Keep)
-	if !p.dedup || txOf(ctx, b.store) != nil {
-		return b.store.put(ctx, p)
-	}
-	p.dedup = false // the store's window may be shorter than the future's wait, or longer than its result is kept
-	return b.store.do(ctx, func(t *txn) {
-		live := t.has(`SELECT 1 FROM @messages WHERE ticket = ?`, futureTicket([]byte(m.ID())))
-		if !live && t.firstSight(identity(handlerPrefix+m.Type, p.stored.GetEnvelope()), futureWindow(p, t.now)) {
-			t.insert([]*parcel{p})
-		}
-	})
-}
-
-const century = 100 * 365 * 24 * time.Hour
-
-// futureWindow returns how long a future's ID is remembered: never for longer than its result.
-func futureWindow(p *parcel, now micros) time.Duration {
-	wait := min(max(p.due(now)-now, 0), century.Microseconds())
-	return time.Duration(wait)*time.Microsecond + min(keepFor(p.stored), century)
+	return b.store.put(ctx, p)
 }
 
 func (b storedBook) lookup(ctx context.Context, id string) (Future, error) {

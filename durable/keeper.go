@@ -21,6 +21,7 @@ const (
 	maxWrites     = 100_000          // that wait for one
 	writeLimit    = 10 * time.Second // for a write to get into a transaction, and for that to end
 	pollEvery     = 250 * time.Millisecond
+	quickPoll     = 5 * time.Millisecond
 	healthBytes   = 16 << 10 // beyond a failed message, so that the write of a health check needs new pages
 	blockedPause  = 100 * time.Millisecond
 )
@@ -36,21 +37,21 @@ type keeper struct {
 
 	needsSync atomic.Bool // the members may be out of date
 
-	mu            sync.Mutex
-	writes        []*write
-	outcomes      []outcome
-	sources       map[*source]struct{}
-	session       session
-	consumed      []string // see consumedQueues
-	look          bool     // another process may have written
-	check         bool     // that the holds still have their rows
-	owesNotice    bool     // of a handler's transaction
-	hasSyncFailed bool
-	nextSync      time.Time
-	watchFor      time.Time // until when a transaction of the user's is expected to commit
-	draining      bool
-	inRound       bool
-	changed       chan struct{} // closed at the end of a round
+	mu                   sync.Mutex
+	writes               []*write
+	outcomes             []outcome
+	sources              map[*source]struct{}
+	session              session
+	consumed             []string // see consumedQueues
+	look                 bool     // another process may have written
+	check                bool     // that the holds still have their rows
+	owesNotice           bool     // of a handler's transaction
+	hasSyncFailed        bool
+	nextSync             time.Time
+	expectedAt, noticeAt time.Time // see expectCommit
+	draining             bool
+	inRound              bool
+	changed              chan struct{} // closed at the end of a round
 
 	isFar                bool // see farRound
 	sideWriters          int
@@ -78,7 +79,8 @@ type write struct {
 	parcel  *parcel
 	commit  *commit
 	work    func(*txn)
-	company int // the most writes that its transaction may have
+	isChore bool // see do
+	company int  // the most writes that its transaction may have
 	since   time.Time
 	done    chan error
 }
@@ -181,9 +183,9 @@ func (k *keeper) commitOnce(ctx context.Context, w *write) error {
 	}
 }
 
-// do runs work in the keeper's next transaction.
+// do runs work in the keeper's next transaction, which then has read the clock and has the lock of chores.
 func (s *Store) do(ctx context.Context, work func(*txn)) error {
-	return s.write(ctx, &write{work: work})
+	return s.write(ctx, &write{work: work, isChore: true})
 }
 
 func (s *Store) write(ctx context.Context, w *write) error {
@@ -288,14 +290,24 @@ func (s *Store) takeTurn(ctx context.Context) (release func(), err error) {
 	}
 }
 
-// expectCommit polls quickly for a while, where nothing else would tell of the user's commit.
-func (k *keeper) expectCommit() {
-	if k.store.dialect.Listen == nil {
-		k.mu.Lock()
-		k.watchFor = time.Now().Add(time.Second)
-		k.mu.Unlock()
+// noticeEvery is how often a user's transaction may have a notice in it. PostgreSQL commits those one at a time.
+const noticeEvery = 20 * time.Millisecond
+
+// expectCommit reports whether a user's transaction that has written to the outbox is to give notice of its commit. If not, the keeper polls quickly for a while.
+func (k *keeper) expectCommit() (notifies bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	now := time.Now()
+	if k.store.dialect.Notify != "" && now.Sub(k.noticeAt) >= noticeEvery {
+		k.noticeAt = now
+		return true
+	}
+	if now.Sub(k.expectedAt) > 2*quickPoll {
+		k.look = true
 		k.poke()
 	}
+	k.expectedAt = now
+	return false
 }
 
 // await waits for cond, which is looked at under the lock after each round.

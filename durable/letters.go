@@ -22,11 +22,11 @@ type letters struct{ *Store }
 
 // Put fails for a message that its codec cannot hold, which the system then keeps in memory.
 func (s letters) Put(ctx context.Context, list []actors.DeadLetter) error {
-	return s.put(ctx, list, func(*txn) {})
+	return s.put(ctx, list, nil)
 }
 
-// put stores letters, and does more in the same transaction.
-func (s letters) put(ctx context.Context, list []actors.DeadLetter, more func(*txn)) error {
+// put stores letters, and does a chore in the same transaction, unless that is nil.
+func (s letters) put(ctx context.Context, list []actors.DeadLetter, chore func(*txn)) error {
 	a, err := s.system()
 	if err != nil {
 		return err
@@ -44,12 +44,13 @@ func (s letters) put(ctx context.Context, list []actors.DeadLetter, more func(*t
 			Ending: &wire.Ending{Error: wire.ErrorOf(cause), Node: cause.Node, Attempts: uint32(l.Attempts)},
 		})}
 	}
-	return s.do(ctx, func(t *txn) {
-		for _, row := range rows {
-			t.exec(`INSERT INTO @letters (serial, actor, id, letter) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING`, row...)
+	return s.write(ctx, &write{isChore: chore != nil, work: func(t *txn) {
+		t.forRows([]column{{"serial", blob}, {"actor", blob}, {"id", blob}, {"letter", blob}}, rows,
+			`INSERT INTO @letters (serial, actor, id, letter) SELECT * FROM {rows} WHERE 1 = 1 ON CONFLICT DO NOTHING`, nil, nil)
+		if chore != nil {
+			chore(t)
 		}
-		more(t)
-	})
+	}})
 }
 
 // payloadOf returns the bytes in which a letter's message came, and encodes only one that never had any.
@@ -124,7 +125,7 @@ func decodeLetter(conn *router.System, serial, actor string, data []byte) actors
 func (s letters) Delete(ctx context.Context, serials []string) error {
 	return s.do(ctx, func(t *txn) {
 		for _, serial := range serials {
-			t.exec(`DELETE FROM @letters WHERE serial = ?`, []byte(serial))
+			t.run(`DELETE FROM @letters WHERE serial = ?`, []byte(serial))
 			t.dropParked(serial)
 		}
 	})

@@ -101,9 +101,9 @@ func (s *Store) firstInTx(ctx context.Context, tx *sql.Tx, queue string, p *parc
 		return false, err
 	}
 	e := p.stored.GetEnvelope()
-	id, window, ticket := identity(queue, e), s.dedupWindow, []byte(nil)
+	id, ticket := identity(queue, e), []byte(nil)
 	if p.isFuture() {
-		window, ticket = futureWindow(p, now), futureTicket(e.GetId())
+		ticket = futureTicket(e.GetId())
 	}
 	// A look first, since the insert would lock a row that the keeper may want to delete.
 	known := false
@@ -112,7 +112,7 @@ func (s *Store) firstInTx(ctx context.Context, tx *sql.Tx, queue string, p *parc
 	if err != nil || known {
 		return false, unavailable(err)
 	}
-	return s.firstSightIn(ctx, tx, id, window)
+	return s.firstSightIn(ctx, tx, id, s.dedupWindowOf(p, now))
 }
 
 // insertInTx reads the clock in its statement, since a second connection might never be free.
@@ -133,9 +133,8 @@ func (s *Store) insertInTx(ctx context.Context, tx Tx, queue string, p *parcel) 
 		own.hasSends.Store(true)
 		return unavailable(err)
 	}
-	if err == nil && s.dialect.Notify != "" { // nothing else will tell of the commit
+	if err == nil && s.keeper.expectCommit() {
 		_, err = tx.ExecContext(ctx, s.sql(s.dialect.Notify), s.prefix+"wake")
 	}
-	s.keeper.expectCommit()
 	return unavailable(err)
 }

@@ -124,9 +124,6 @@ func (p *parcel) queues(subscribed func(typ string) []string) []string {
 	}
 }
 
-// subscribedQueues is a query for those that collect a type.
-const subscribedQueues = `SELECT '` + subscriptionPrefix + `' || name FROM @subscriptions WHERE type = ?`
-
 // decodeStored gives a damaged envelope no type, so that its message becomes a dead letter.
 func decodeStored(data []byte) *wire.Stored {
 	stored := new(wire.Stored)

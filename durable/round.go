@@ -30,6 +30,7 @@ type plan struct {
 
 	// What came of it:
 	deleted, held map[fence]bool
+	isPutOff      bool // its sends were not stored, and go in the next
 	isRenewed     bool
 	outlook       *outlook
 	snapshot      snapshot
@@ -47,7 +48,7 @@ func (k *keeper) round() (*plan, error) {
 	if p.needed() {
 		var last *txn
 		if err = k.transact(&k.writer, func(t *txn) { last = t; k.execute(t, p) }); err == nil {
-			p.snapshot, p.news = last.snapshot, last.news
+			p.snapshot, p.news, p.isPutOff = last.snapshot, last.news, last.hasGuessedWrong
 		}
 	}
 	release()
@@ -87,9 +88,12 @@ func (k *keeper) answer(p *plan, err error) {
 	}
 	var again, told []*write
 	for _, w := range p.writes {
-		if isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown) {
+		switch {
+		case p.isPutOff && w.parcel != nil:
+			again = append(again, w)
+		case isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown):
 			w.company, again = len(p.writes)/2, append(again, w)
-		} else {
+		default:
 			told = append(told, w)
 		}
 	}
@@ -160,7 +164,7 @@ func (k *keeper) plan(now time.Time) *plan {
 // nodes need. So a round of sends to handlers, outcomes and claims is one round trip.
 func (k *keeper) execute(t *txn, p *plan) {
 	parcels := p.parcels()
-	hasChores := slices.ContainsFunc(p.writes, func(w *write) bool { return w.work != nil })
+	hasChores := slices.ContainsFunc(p.writes, func(w *write) bool { return w.isChore })
 	var commits []*commit
 	for _, w := range p.writes {
 		if w.commit != nil {
@@ -190,7 +194,7 @@ func (k *keeper) execute(t *txn, p *plan) {
 		t.renew(t.claims.id, &p.isRenewed)
 	}
 	p.deleted = t.record(p.outcomes)
-	t.insert(parcels)
+	t.insertSends(parcels)
 	for _, w := range p.writes {
 		if w.work != nil {
 			w.work(t)
@@ -329,8 +333,17 @@ func (k *keeper) schedule(p *plan, start time.Time) {
 			k.nextPoll = end
 		}
 	}
-	if soon := start.Add(5 * time.Millisecond); start.Before(k.watchFor) && soon.Before(k.nextPoll) {
-		k.nextPoll = soon
+	if pause := max(start.Sub(k.expectedAt)/4, quickPoll); pause < pollEvery {
+		if soon := start.Add(pause); soon.Before(k.nextPoll) {
+			k.nextPoll = soon
+		}
+		if p.outlook != nil && k.store.dialect.Notify != "" { // for the commits that had no notice
+			p.outlook.arrivals.own = p.own
+			if p.outlook.arrivals.concernsOthers() {
+				k.owesNotice = true
+				k.poke()
+			}
+		}
 	}
 	if p.cleaning != nil {
 		if k.cleaned = *p.cleaning; !k.cleaned.isUnfinished {

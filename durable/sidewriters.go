@@ -43,11 +43,16 @@ func (k *keeper) writeBeside() {
 			s.noteAppetite(p.own, s.roomAfter(0))
 		}
 		k.mu.Unlock()
+		var last *txn
 		err = k.transact(&w, func(t *txn) {
 			t.own = p.own
-			t.insert(p.parcels())
-			p.news = t.news
+			t.findSubscribers(p.parcels())
+			t.insertSends(p.parcels())
+			last = t
 		})
+		if err == nil {
+			p.news, p.isPutOff = last.news, last.hasGuessedWrong
+		}
 		k.answer(p, err)
 		k.mu.Lock()
 		k.noteNews(p.news, nil)

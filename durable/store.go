@@ -82,16 +82,17 @@ func unavailable(err error) error {
 // with a Store of its own, can share the database.
 type Store struct {
 	settings
-	db         *sql.DB
-	dialect    Dialect
-	keeper     keeper
-	waiters    waiters
-	statements sync.Map // as the dialect has them, by their text; the program's own bound it
-	relay      *relay
-	aliases    sync.Map // of each registered type, by its wire name
-	attach     atomic.Pointer[attachment]
-	turn       chan struct{} // to write, if the database has one writer
-	handlers   chan struct{} // a place for each transaction that runs user code; nil if the pool has no limit
+	db          *sql.DB
+	dialect     Dialect
+	keeper      keeper
+	waiters     waiters
+	statements  sync.Map // as the dialect has them, by their text; the program's own bound it
+	relay       *relay
+	aliases     sync.Map // of each registered type, by its wire name
+	subscribers sync.Map // the queues of each type that it has published, as last read
+	attach      atomic.Pointer[attachment]
+	turn        chan struct{} // to write, if the database has one writer
+	handlers    chan struct{} // a place for each transaction that runs user code; nil if the pool has no limit
 
 	ctx   context.Context // ends at Close
 	stop  context.CancelFunc

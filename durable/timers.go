@@ -54,7 +54,7 @@ func (t *txn) advance(front timerFront) {
 			joining[placeOf[seq]].body = body
 		})
 		t.flush()
-		t.addRows(joining)
+		t.addRows(joining, false)
 	}
 	t.fireSchedules()
 }

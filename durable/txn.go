@@ -29,7 +29,8 @@ type txn struct {
 	queued []Statement
 	err    error
 
-	subscribers map[string][]string // the queues of the types that it has looked up
+	subscribers                         map[string][]string // the queues of the types that it has looked up
+	guessesSubscribers, hasGuessedWrong bool
 
 	now         micros   // at its beginning; see readClock
 	snapshot    snapshot // likewise
@@ -244,7 +245,7 @@ func (t *txn) has(query string, args ...any) (found bool) {
 // The locks, in the order in which a transaction takes them. That of a session comes second. No send takes any.
 const (
 	membersLock = "members"
-	choresLock  = "chores" // for timers, schedules, dead letters and an operator's changes
+	choresLock  = "chores" // for timers, schedules, parks and an operator's changes
 	eventsLock  = ""       // so that events have their positions in the order of their commits
 )
 

@@ -77,20 +77,21 @@ func ownPool(t *testing.T, address string) *sql.DB {
 func TestOnPostgreSQL(t *testing.T) {
 	server := pgtest.Start(t)
 	for name, test := range map[string]func(*testing.T, string){
-		"HandlersThatAlsoReadCannotUseUpThePool":    handlersThatAlsoReadCannotUseUpThePool,
-		"OnlyTheRepeatOfAStagedIDWaits":             onlyTheRepeatOfAStagedIDWaits,
-		"BlockedRepeatsDoNotStarveRenewals":         blockedRepeatsDoNotStarveRenewals,
-		"AnotherKeysBacklogIsNotWalked":             anotherKeysBacklogIsNotWalked,
-		"AnOpenSnapshotDoesNotSlowTheStore":         anOpenSnapshotDoesNotSlowTheStore,
-		"NoSendWaitsForALock":                       noSendWaitsForALock,
-		"ALateCommitIsFoundInItsOrder":              aLateCommitIsFoundInItsOrder,
-		"AClaimWhoseAnswerIsLostIsMadeAgain":        aClaimWhoseAnswerIsLostIsMadeAgain,
-		"ACommitWhoseAnswerAPoolerLostIsUnknown":    aCommitWhoseAnswerAPoolerLostIsUnknown,
-		"TheDatabasesDefaultsDoNotMatter":           theDatabasesDefaultsDoNotMatter,
-		"AnIdleNodeKeepsFewConnections":             anIdleNodeKeepsFewConnections,
-		"AWriteThatIsRefusedFailsAlone":             aWriteThatIsRefusedFailsAlone,
-		"ACommitOfKeysAndIDsIsOneRoundTrip":         aCommitOfKeysAndIDsIsOneRoundTrip,
-		"ANodeThatIsCutOffInACommitLetsGoOfTheLock": aNodeThatIsCutOffInACommitLetsGoOfTheLock,
+		"HandlersThatAlsoReadCannotUseUpThePool":              handlersThatAlsoReadCannotUseUpThePool,
+		"OnlyTheRepeatOfAStagedIDWaits":                       onlyTheRepeatOfAStagedIDWaits,
+		"BlockedRepeatsDoNotStarveRenewals":                   blockedRepeatsDoNotStarveRenewals,
+		"AnotherKeysBacklogIsNotWalked":                       anotherKeysBacklogIsNotWalked,
+		"AnOpenSnapshotDoesNotSlowTheStore":                   anOpenSnapshotDoesNotSlowTheStore,
+		"APublishReachesASubscriptionThatAnotherNodeHasAdded": aPublishReachesASubscriptionThatAnotherNodeHasAdded,
+		"NoSendWaitsForALock":                                 noSendWaitsForALock,
+		"ALateCommitIsFoundInItsOrder":                        aLateCommitIsFoundInItsOrder,
+		"AClaimWhoseAnswerIsLostIsMadeAgain":                  aClaimWhoseAnswerIsLostIsMadeAgain,
+		"ACommitWhoseAnswerAPoolerLostIsUnknown":              aCommitWhoseAnswerAPoolerLostIsUnknown,
+		"TheDatabasesDefaultsDoNotMatter":                     theDatabasesDefaultsDoNotMatter,
+		"AnIdleNodeKeepsFewConnections":                       anIdleNodeKeepsFewConnections,
+		"AWriteThatIsRefusedFailsAlone":                       aWriteThatIsRefusedFailsAlone,
+		"ACommitOfKeysAndIDsIsOneRoundTrip":                   aCommitOfKeysAndIDsIsOneRoundTrip,
+		"ANodeThatIsCutOffInACommitLetsGoOfTheLock":           aNodeThatIsCutOffInACommitLetsGoOfTheLock,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -226,12 +227,17 @@ func aCommitOfKeysAndIDsIsOneRoundTrip(t *testing.T, address string) {
 	}
 	n := startOn(t, db, dialect)
 	check.Must(actors.Handle(n.System, "tasks", func(context.Context, task) error { return nil }))
+	check.Must(actors.Subscribe(n.System, "notes", func(context.Context, note) error { return nil }))
+	futures := check.Must(durable.NewFutures(n.System, durable.FutureConfig{Store: n.store}))
+	check.OK(t, actors.Publish(t.Context(), n.System, note{"first"}, actors.Confirm()))
 	check.OK(t, actors.Send(t.Context(), n.System, task{"first"}, actors.Confirm()))
 	isCounting.Store(true)
 	var senders sync.WaitGroup
 	for i := range 100 {
 		senders.Go(func() {
 			check.Equal(t, actors.Send(within(t, 30*time.Second), n.System, task{strconv.Itoa(i % 10)}, actors.ID(strconv.Itoa(i)), actors.Confirm()), nil)
+			check.Equal(t, actors.Publish(within(t, 30*time.Second), n.System, note{strconv.Itoa(i % 10)}, actors.Confirm()), nil)
+			check.Equal(t, check.Err(durable.Submit(t.Context(), futures, task{}, actors.ID(fmt.Sprint("future", i)))), nil)
 		})
 	}
 	senders.Wait()
@@ -263,6 +269,25 @@ func aNodeThatIsCutOffInACommitLetsGoOfTheLock(t *testing.T, address string) {
 	check.Must(actors.Handle(other.System, "tasks", func(context.Context, task) error { return nil }))
 	check.OK(t, actors.Send(within(t, 9*time.Second), other.System, task{"a"}, actors.Confirm()))
 	check.OK(t, cut.store.Close())
+}
+
+func aPublishReachesASubscriptionThatAnotherNodeHasAdded(t *testing.T, address string) {
+	a, b := start(t, address), start(t, address)
+	subscribe := func(name string) {
+		check.OK(t, check.Must(actors.Subscribe(b.System, name, func(context.Context, note) error { return nil })).Stop(t.Context()))
+	}
+	publish := func(id string, want map[string]int) {
+		t.Helper()
+		check.OK(t, actors.Publish(t.Context(), a.System, note{"a"}, actors.ID(id)))
+		check.Equal(t, check.Must(a.store.Queues(t.Context())), want)
+	}
+	subscribe("first")
+	publish("1", map[string]int{"subscription:first": 1})
+	subscribe("second")
+	publish("2", map[string]int{"subscription:first": 2, "subscription:second": 1})
+	check.OK(t, b.store.DeleteSubscription(t.Context(), "first"))
+	subscribe("third")
+	publish("3", map[string]int{"subscription:second": 2, "subscription:third": 1})
 }
 
 func aLateCommitIsFoundInItsOrder(t *testing.T, address string) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -25,8 +26,13 @@ func (s *server) pipeline(ctx context.Context, conn *sql.Conn, statements []dura
 	return succeeded, err
 }
 
-// run ends each statement with a Sync, where pgx's batch has one for all. Only after a Sync does the server time
-// an idle transaction, and a node that is cut off in the middle of its statements must not keep its locks.
+// needsSync is true of each statement that may take a lock, where pgx's batch has one Sync for all. Only after a Sync does the server
+// time an idle transaction, and a node that is cut off in the middle of its statements must not keep its locks. Each costs a packet.
+func needsSync(statements []durable.Statement, i int) bool {
+	sql := statements[i].SQL
+	return i == len(statements)-1 || sql != begin && !strings.HasPrefix(sql, "SELECT set_config(")
+}
+
 func (s *server) run(ctx context.Context, conn *pgx.Conn, statements []durable.Statement) (succeeded int, err error) {
 	described, args := make([]*pgconn.StatementDescription, len(statements)), make([]pgx.ExtendedQueryBuilder, len(statements))
 	for i, one := range statements {
@@ -43,12 +49,15 @@ func (s *server) run(ctx context.Context, conn *pgx.Conn, statements []durable.S
 		} else {
 			p.SendQueryParams(d.SQL, a.ParamValues, d.ParamOIDs, a.ParamFormats, a.ResultFormats)
 		}
-		p.SendPipelineSync()
+		if needsSync(statements, i) {
+			p.SendPipelineSync()
+		}
 	}
 	for err = p.Flush(); err == nil && succeeded < len(statements); {
 		if err = readResult(conn, p, statements[succeeded]); err == nil {
-			succeeded++
-			_, err = p.GetResults() // its Sync
+			if succeeded++; needsSync(statements, succeeded-1) {
+				_, err = p.GetResults()
+			}
 		}
 	}
 	if closeErr := p.Close(); err == nil {

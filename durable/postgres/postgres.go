@@ -50,7 +50,7 @@ func Connect(connString string) (*sql.DB, durable.Dialect, error) {
 	return db, durable.Dialect{
 		Serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", Bytes: "BYTEA",
 		Placeholder: func(n int) string { return "$" + strconv.Itoa(n) },
-		Begin:       "BEGIN ISOLATION LEVEL READ COMMITTED",
+		Begin:       begin,
 		// A commit must be synced, a frozen node must not keep the lock,
 		// and a queue's size changes too quickly for the planner's statistics.
 		Settings: `SELECT ` + synced + `, set_config('idle_in_transaction_session_timeout', '3s', true), set_config('enable_seqscan', 'off', true),
@@ -67,6 +67,8 @@ func Connect(connString string) (*sql.DB, durable.Dialect, error) {
 		Close:  db.Close,
 	}, nil
 }
+
+const begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
 // idleTime is how long the pool keeps a connection that nothing uses.
 const idleTime = 5 * time.Second
