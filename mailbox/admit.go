@@ -41,6 +41,7 @@ func (a *Arrival) ticketSink() {
 // keys is what the user's functions say of a message.
 type keys struct {
 	order      string
+	lane       keyset.Key // the hash of that
 	dedup      keyset.Key
 	isUnwanted bool // by a header filter
 }
@@ -69,7 +70,7 @@ func (m *Mailbox[T]) Post(msg T, a *Arrival) (wait *Waiter, err error) {
 	}
 	if lack != room.None {
 		wait = m.addSender(msg, a, lack)
-	} else if t := a.Ticket; t != nil && t.waiters != nil && m.ready.len() == 1 && m.canAddWorker() {
+	} else if err == nil && m.mayGive(a.Ticket) {
 		m.unlockAndGive()
 		return nil, nil
 	}
@@ -127,6 +128,9 @@ func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 		default:
 			k.order = m.more.orderKey(msg)
 		}
+		if k.order != "" {
+			k.lane = m.more.lanes.KeyOf(k.order)
+		}
 		if !k.isUnwanted && c.DedupKey != nil && (t == nil || t.Owner == nil) {
 			k.dedup = m.more.claims.KeyOf(m.more.dedupKey(msg))
 		}
@@ -155,7 +159,7 @@ func (m *Mailbox[T]) admit(msg T, a *Arrival) (room.Shortage, error) {
 		if original, is := m.isDuplicate(a); is {
 			return room.None, m.dropDuplicate(original, a.Ticket)
 		} else if a.keys.order != "" {
-			l = m.more.lanes[a.keys.order]
+			l = m.more.lanes.Get(a.keys.lane)
 		}
 	}
 	if m.FreeRoom() <= 0 || m.hasWaits || l != nil || a.Due != 0 { // or nothing can be short
@@ -182,7 +186,7 @@ func (m *Mailbox[T]) overflow(msg T, a *Arrival, lack room.Shortage) (room.Short
 		m.ledger.countPassing(dropped)
 		a.Ticket.end(&m.mu, m.errLacks(lack, a.keys.order))
 	default:
-		m.accept(msg, a, m.more.lanes[a.keys.order]) // the oldest may have been the last of its lane
+		m.accept(msg, a, m.more.lanes.Get(a.keys.lane)) // the oldest may have been the last of its lane
 	}
 	return room.None, nil
 }
@@ -236,10 +240,10 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 	var s slot[T] // see [slot.set]
 	s.msg, s.meta, s.ticket, s.rank = msg, a.Meta, a.Ticket, rankOf(level, 0)
 	if m.hasKeys && a.keys.order != "" {
-		s.lane = m.joinLane(l, a.keys.order)
+		s.lane = m.joinLane(l, &a.keys)
 	}
 	if s.ticket == nil && (m.hasKeys && a.keys.dedup.IsSet() || c.Overflow == DropOldest) {
-		s.ticket = fromPool[Ticket](&m.pools.tickets)
+		s.ticket = m.extras().spareTickets.take(&m.pools.tickets)
 		s.ticket.isPrivate = true
 	}
 	if s.ticket != nil {

@@ -79,7 +79,7 @@ func (m *Mailbox[T]) remove(t *Ticket, o outcome) {
 	m.freeLine(t)
 	m.finish(t, l, was >= ready, o)
 	m.hasChanged = true
-	if x.removed > int(m.pending())+len(x.lanes)+slack { // filter visits every key, also an idle entity's
+	if x.removed > int(m.pending())+x.lanes.Len()+slack { // filter visits every key, also an idle entity's
 		m.filter(func(*slot[T]) bool { return true })
 	}
 }

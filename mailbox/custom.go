@@ -65,7 +65,7 @@ type limited[T any] struct {
 }
 
 func (w *worker[T]) handleWithinLimits(c *message.Context) error {
-	m, msg, r := w.mailbox, w.current.msg, new(refusal)
+	m, msg, r := w.mailbox, w.current, new(refusal)
 	wake := func() { m.wake(r) }
 	for _, limit := range m.more.limits {
 		r.wait = limit.Acquire(msg, wake)

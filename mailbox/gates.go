@@ -42,7 +42,7 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 		case s == nil:
 			l, _ = w.ticket.lane.(*lane[T])
 		case s.place.Lack() == room.OfShare && 2*m.LoadOf(s.place.Key) >= m.config.Capacity: // no other key can make it room
-			l = m.more.lanes[s.place.Key]
+			l = m.more.lanes.Find(s.place.Key)
 		case m.nextStart(true) == clock.Never && m.heldUntil() == clock.Never && len(m.more.limited) == 0:
 			return all
 		}

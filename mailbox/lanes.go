@@ -35,15 +35,15 @@ func (l *lane[T]) countDelayed(n int32) {
 	}
 }
 
-func (m *Mailbox[T]) joinLane(l *lane[T], key string) *lane[T] {
+func (m *Mailbox[T]) joinLane(l *lane[T], k *keys) *lane[T] {
 	if l == nil {
 		if m.config.HasEntities { // a handler's context keeps it, so it cannot be used again
 			l = new(lane[T])
 		} else {
-			l = fromPool[lane[T]](&m.pools.lanes)
+			l = m.more.spareLanes.take(&m.pools.lanes)
 		}
-		l.Name = key
-		m.more.lanes[key] = l
+		l.Name = k.order
+		m.more.lanes.Put(k.lane, l)
 	}
 	l.uses++
 	return l
@@ -67,15 +67,15 @@ func (m *Mailbox[T]) unuseLane(l *lane[T]) {
 	if l.uses > 0 {
 		return
 	}
-	delete(m.more.lanes, l.Name)
+	m.more.lanes.Remove(m.more.lanes.KeyOf(l.Name))
 	if !m.config.HasEntities {
 		*l = lane[T]{}
-		m.pools.lanes.Put(l)
+		m.more.spareLanes.put(l, &m.pools.lanes)
 	}
 }
 
 func (m *Mailbox[T]) putBehind(s *slot[T]) {
-	l, added := s.lane, fromPool[link[T]](&m.pools.links)
+	l, added := s.lane, m.more.spareLinks.take(&m.pools.links)
 	added.slot = *s
 	l.append(added)
 	s.ticket.enter(behind)
@@ -115,7 +115,7 @@ func (m *Mailbox[T]) promote(l *lane[T]) slot[T] {
 		l.tail = nil
 	}
 	*used = link[T]{}
-	m.pools.links.Put(used)
+	m.more.spareLinks.put(used, &m.pools.links)
 	l.waiting--
 	l.active++
 	return s
@@ -137,12 +137,12 @@ func (l *lane[T]) filter(keep func(*slot[T]) bool) {
 func (m *Mailbox[T]) KeepKey(key string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.more.lanes[key].uses++
+	m.more.lanes.Find(key).uses++
 }
 
 // ReleaseKey undoes KeepKey.
 func (m *Mailbox[T]) ReleaseKey(key string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.unuseLane(m.more.lanes[key])
+	m.unuseLane(m.more.lanes.Find(key))
 }

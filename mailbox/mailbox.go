@@ -126,12 +126,17 @@ type extras[T any] struct {
 	orderKey, dedupKey func(T) string
 	handleBatch        func(context.Context, []T) error
 
-	lanes   map[string]*lane[T]
+	lanes   keyset.Map[*lane[T]]
+	fetched uint64 // keeps the compiler from dropping the reads of fetchAhead
 	claims  *keyset.Set[*Ticket]
 	windows []rate.Window
 	limits  []Limit[T]
 	limited map[*Ticket]*limited[T]
 	byAge   []*Ticket // for DropOldest
+
+	spareLinks   spares[link[T]]
+	spareLanes   spares[lane[T]]
+	spareTickets spares[Ticket]
 
 	removed, removedReady int // slots that are still to be skipped, and those of them that were ready
 
@@ -169,7 +174,7 @@ func New[T any](p Parts[T]) (*Mailbox[T], error) {
 	x := m.extras()
 	x.orderKey, _ = c.OrderKey.(func(T) string)
 	x.dedupKey, _ = c.DedupKey.(func(T) string)
-	x.handleBatch, x.lanes, x.claims = p.HandleBatch, map[string]*lane[T]{}, keyset.New[*Ticket](c.Remember, c.MaxRemembered)
+	x.handleBatch, x.lanes, x.claims = p.HandleBatch, keyset.NewMap[*lane[T]](), keyset.New[*Ticket](c.Remember, c.MaxRemembered)
 	for _, limit := range c.Rates {
 		x.windows = append(x.windows, rate.Window{Limit: limit})
 	}
@@ -211,8 +216,14 @@ func (m *Mailbox[T]) needsWorker() bool {
 
 func (m *Mailbox[T]) canAddWorker() bool { return m.active < m.maxWorkers && m.state.isWorking() }
 
-// unlockAndGive is unlockAndAct for a sender that is about to sleep, if only one message is ready. It gives
-// that to a new worker, which runs next on the sender's core, so that another core need not fetch it.
+// mayGive reports whether the sender of a message with this ticket, which may be nil, should give the one ready
+// message to a new worker. It does if no later message could go before that, or if it is about to sleep.
+func (m *Mailbox[T]) mayGive(t *Ticket) bool {
+	return (m.workers == nil && m.allowsSpan || t != nil && t.waiters != nil) && m.ready.len() == 1 && m.canAddWorker()
+}
+
+// unlockAndGive is unlockAndAct for such a sender. The worker needs no lock to start. If the
+// sender sleeps, the worker runs next on its core, so that another core need not fetch the message.
 func (m *Mailbox[T]) unlockAndGive() {
 	if w := m.addWorker(); w.takeOrLeave() {
 		w.isGiven = true

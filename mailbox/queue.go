@@ -177,7 +177,7 @@ func (m *Mailbox[T]) filter(keep func(*slot[T]) bool) {
 	for _, o := range []*order[T]{&m.ready, &x.held, &x.scheduled} {
 		o.filter(keepLive, spare)
 	}
-	for _, l := range x.lanes {
+	for l := range x.lanes.Values {
 		l.filter(keepLive)
 	}
 	x.removed, x.removedReady = 0, 0

@@ -42,7 +42,7 @@ func (s *sender) leaveLine(err error) {
 func (m *Mailbox[T]) FreeRoom() int { return m.config.Capacity - int(m.size) }
 
 // LoadOf implements room.Space. It needs the lock.
-func (m *Mailbox[T]) LoadOf(key string) int { return m.more.lanes[key].load() }
+func (m *Mailbox[T]) LoadOf(key string) int { return m.more.lanes.Find(key).load() }
 
 func (m *Mailbox[T]) admitSenders() {
 	m.hasRoom() // which first lets in the scheduled messages that are due

@@ -31,7 +31,8 @@ type attempt struct {
 // settle decides what becomes of the messages that a handler has just run. It returns with the lock held.
 func (w *worker[T]) settle(err error, panicked bool) {
 	m, c := w.mailbox, w.runningContext()
-	w.current, w.batch = slot[T]{}, nil
+	var none T
+	w.current, w.batch = none, nil
 	if !m.mu.TryLock() {
 		m.returning.Add(1)
 		m.mu.Lock()
@@ -114,7 +115,7 @@ func (w *worker[T]) settleFirst(run *attempt) {
 		t.isSpent = true
 		if m.conclude(t, s.lane, outcome{fate: handled}); isOurs {
 			*t = Ticket{}
-			m.pools.tickets.Put(t)
+			m.more.spareTickets.put(t, &m.pools.tickets)
 		}
 	default:
 		m.record(s, m.outcomeOf(s, d))

@@ -42,24 +42,24 @@ func (m *Mailbox[T]) beginSpan(w *worker[T]) {
 	w.span.collected, w.span.chunk, w.span.index, w.span.left = 0, line.head, int(line.first), min(line.length, maxSpan)
 }
 
-// next starts the span's next message, if it may, and copies that to s. The slot is
+// next starts the span's next message, if it may, and returns that. The slot is
 // read before it is counted, since from then on another goroutine may clear it.
-func (p *span[T]) next(s *slot[T]) bool {
-	if p.left == 0 || p.chunk.slots[p.index].needsSettling() {
-		return false
+func (p *span[T]) next() (msg T, meta *message.Meta, ok bool) {
+	if p.left == 0 {
+		return msg, nil, false
 	}
-	next := p.chunk.slots[p.index]
+	s := &p.chunk.slots[p.index]
+	if s.needsSettling() {
+		return msg, nil, false
+	}
+	msg, meta = s.msg, s.meta
 	p.left--
 	p.index++
 	if p.index == chunkSize && p.left > 0 {
 		p.chunk, p.index = p.chunk.next, 0
 	}
 	started := p.started.Load()
-	if started&interrupted != 0 || !p.started.CompareAndSwap(started, started+1) {
-		return false
-	}
-	*s = next
-	return true
+	return msg, meta, started&interrupted == 0 && p.started.CompareAndSwap(started, started+1)
 }
 
 // collectSpan counts the messages that a span has finished, and notes the one that is running as its worker's.

@@ -102,7 +102,7 @@ func (m *Mailbox[T]) evict() []slot[T] {
 		lined = append(lined, waiting.slot)
 		m.endLimitWait(t)
 	}
-	for _, l := range x.lanes {
+	for l := range x.lanes.Values {
 		l.waiting = 0
 	}
 	m.size, x.nScheduled, x.isOverdue = m.size+int32(x.nScheduled), 0, false

@@ -22,10 +22,11 @@ type worker[T any] struct {
 	isDisowned bool         // a stop has run out of time, and taken its messages
 
 	// Its own:
-	current slot[T]
-	batch   []T
-	spare   []message.Context
-	isGiven bool // its first message, by the sender
+	current   T // the message that it has taken, which it reads with no lock
+	batch     []T
+	spare     *[9]message.Context
+	spareLeft int
+	isGiven   bool // its first message, by the sender
 }
 
 func (m *Mailbox[T]) addWorker() *worker[T] {
@@ -99,6 +100,9 @@ func (w *worker[T]) take() bool {
 	if m.more != nil && m.more.isOverdue {
 		m.advance()
 	}
+	if m.hasKeys {
+		m.fetchAhead()
+	}
 	for m.ready.len() > 0 && m.state.isWorking() && m.active <= m.maxWorkers && m.nextStart(m.state.isDraining()) == 0 {
 		w.taken = m.take(w.taken[:0])
 		m.turn++
@@ -150,17 +154,18 @@ func (w *worker[T]) prepare() {
 	if m.config.HasEntities {
 		c.Key = &s.lane.Key
 	}
-	w.current.msg = s.msg
+	w.current = s.msg
 	w.context = c
 }
 
 // newContext is for a first attempt that needs no Details. Contexts come several to an allocation, and are never used again.
 func (w *worker[T]) newContext(actor message.Actor, meta *message.Meta) *message.Context {
-	if len(w.spare) == 0 {
-		w.spare = make([]message.Context, 9)
+	if w.spareLeft == 0 {
+		w.spare = new([9]message.Context)
+		w.spareLeft = len(w.spare)
 	}
-	c := &w.spare[0]
-	w.spare = w.spare[1:]
+	c := &w.spare[len(w.spare)-w.spareLeft]
+	w.spareLeft--
 	c.Actor, c.Meta, c.Attempt = actor, meta, 1
 	return c
 }
@@ -187,16 +192,21 @@ func (w *worker[T]) handle() error {
 	} else if m.config.Limits != nil {
 		return w.handleWithinLimits(c)
 	}
-	for {
-		if err := m.handle(c, w.current.msg); err != nil || !w.span.next(&w.current) {
+	for handle, msg := m.handle, w.current; ; {
+		if err := handle(c, msg); err != nil {
 			return err
 		}
+		next, meta, ok := w.span.next()
+		if !ok {
+			return nil
+		}
+		msg = next
 		if c.Meta != nil {
 			tellHandled(c.Meta)
 		}
-		if w.current.meta != c.Meta || !c.IsReusable() {
+		if meta != c.Meta || !c.IsReusable() {
 			c.Returned()
-			c = w.newContext(c.Actor, w.current.meta)
+			c = w.newContext(c.Actor, meta)
 			w.span.context.Store(c)
 		}
 	}
@@ -220,7 +230,10 @@ func (w *worker[T]) leave() {
 		w.next.prev = w.prev
 	}
 	m.active--
-	m.hasChanged = m.hasChanged || m.workers == nil
+	if m.workers == nil {
+		m.hasChanged = true
+		m.releaseSpares()
+	}
 	w.mailbox, w.prev, w.next, w.isDisowned = nil, nil, nil, false
 	m.pools.workers.Put(w)
 }

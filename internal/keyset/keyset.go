@@ -1,4 +1,4 @@
-// Package keyset is the memory behind NoDuplicates and Distinct.
+// Package keyset finds things by hashes of their keys. It is the memory behind NoDuplicates and Distinct, and behind the order of each key.
 package keyset
 
 import (
@@ -15,12 +15,16 @@ const DefaultLimit = 1_000_000
 // the collector to follow. The zero Key is that of the empty string, which is no key.
 type Key struct{ a, b uint64 }
 
-// KeyOf returns 128 bits of hash, under seeds that are the set's secret, so no other key can be made to have them. It needs no lock.
-func (s *Set[V]) KeyOf(key string) Key {
+type hasher struct{ seeds [2]maphash.Seed }
+
+func newHasher() hasher { return hasher{[2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}} }
+
+// KeyOf returns 128 bits of hash, under seeds that are secret, so no other key can be made to have them. It needs no lock.
+func (h *hasher) KeyOf(key string) Key {
 	if key == "" {
 		return Key{}
 	}
-	return Key{maphash.String(s.seeds[0], key), maphash.String(s.seeds[1], key)}
+	return Key{maphash.String(h.seeds[0], key), maphash.String(h.seeds[1], key)}
 }
 
 // IsSet reports whether there is a key.
@@ -29,7 +33,7 @@ func (k Key) IsSet() bool { return k != Key{} }
 // Set tracks the keys that are in progress, each with its owner, and those
 // that succeeded lately. It is not safe for concurrent use.
 type Set[V any] struct {
-	seeds  [2]maphash.Seed
+	hasher
 	window time.Duration
 	limit  int
 	owners table[V]
@@ -45,7 +49,7 @@ type memory struct {
 // New returns a Set that remembers up to limit keys for window each.
 // With no window it remembers none.
 func New[V any](window time.Duration, limit int) *Set[V] {
-	return &Set[V]{seeds: [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}, window: window, limit: limit}
+	return &Set[V]{hasher: newHasher(), window: window, limit: limit}
 }
 
 // Owner returns who has claimed key.
@@ -65,6 +69,14 @@ func (s *Set[V]) Remembers(key Key, clk *clock.Clock) bool {
 	s.Expire(clk.Now())
 	_, ok := s.done.get(key)
 	return ok
+}
+
+// Fetch reads the memory that Remember will need, so that the processor has it by then. Its result means nothing.
+func (s *Set[V]) Fetch(key Key) uint64 {
+	if s.done.count == 0 {
+		return 0
+	}
+	return s.done.entries[s.done.home(key)].key.a
 }
 
 // Expire forgets the keys whose window has passed.

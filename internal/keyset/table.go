@@ -56,10 +56,13 @@ func (t *table[V]) put(key Key, value V) (isNew bool) {
 
 // remove closes the gap with the entries that had to pass it.
 func (t *table[V]) remove(key Key) {
-	if _, ok := t.get(key); !ok {
+	if t.count == 0 {
 		return
 	}
 	gap, mask := t.index(key), len(t.entries)-1
+	if !t.entries[gap].key.IsSet() {
+		return
+	}
 	for i := (gap + 1) & mask; t.entries[i].key.IsSet(); i = (i + 1) & mask {
 		if (i-t.home(t.entries[i].key))&mask >= (i-gap)&mask {
 			t.entries[gap], gap = t.entries[i], i

@@ -29,8 +29,14 @@ type Actor interface {
 // Key is the key of an entity. It lasts as long as the key has messages or an owner.
 type Key struct {
 	Name  string
-	Owner any    // what the mailbox's handler keeps for the key
+	Owner KeyOwner
 	Turn  uint32 // numbers the last time that a worker took a message of it, among all keys. It wraps round
+}
+
+// KeyOwner is what a mailbox's handler keeps for a key.
+type KeyOwner interface {
+	// Fetch reads the memory that a message will need, and changes nothing. It is called with the mailbox's lock held.
+	Fetch()
 }
 
 // Context is what a handler, create function or hook is given. Its address also

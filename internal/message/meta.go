@@ -63,6 +63,9 @@ func latest[F any](m *Meta) (fact *F) {
 	return fact
 }
 
+// Fetch reads the first links, so that the processor has them when they are needed. Its result means nothing.
+func (m *Meta) Fetch() bool { return m != nil && m.rest != nil && m.rest.fact != nil }
+
 // WithID adds the sender's ID, and the other program within which that is unique if there is one.
 func (m *Meta) WithID(given, by string) *Meta { return withText(withText(m, id(given)), source(by)) }
 
@@ -93,10 +96,10 @@ func (m *Meta) WithTrace(t *Trace) *Meta {
 
 // WithLease adds the one under which it is let in, or takes that away if it is nil.
 func (m *Meta) WithLease(l *Lease) *Meta {
-	if l == m.Lease() {
-		return m
-	} else if m == nil {
+	if m == nil && l != nil {
 		return &l.alone
+	} else if l == m.Lease() {
+		return m
 	}
 	return &Meta{l, m}
 }

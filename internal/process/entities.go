@@ -35,13 +35,13 @@ type entity struct {
 	isInUse  bool   // by a message that is not its own timer's or watch's
 	isQueued bool   // in the idle heap
 
+	isForgotten atomic.Bool // it has ended, though code that was stuck may still run
+
 	lease *message.Lease // nil if no other process could run it
 	Process
 	first Incarnation // beside the rest, since a message reads both; another is made only if create has failed
 	set   *EntitySet
 	key   *message.Key
-
-	isForgotten atomic.Bool // it has ended, though code that was stuck may still run
 }
 
 // use is when an entity finished a message. The mailbox's turn orders those of one instant.
@@ -56,6 +56,13 @@ func NewEntitySet(owner *Process, create func(ctx context.Context, key string) (
 }
 
 func (e *entity) create(ctx context.Context) (any, error) { return e.set.create(ctx, e.key.Name) }
+
+// Fetch implements [message.KeyOwner]. These three lie in the three cache lines of an entity.
+func (e *entity) Fetch() {
+	e.isForgotten.Load()
+	e.stirs.Load()
+	e.first.isEnding.Load()
+}
 
 // OnEntity returns a handler that runs h on the entity of each message's key.
 func OnEntity[T any](set *EntitySet, h func(context.Context, T) error) func(context.Context, T) error {
@@ -97,6 +104,9 @@ func (set *EntitySet) enter(c *message.Context) (*entity, error) {
 	}
 	for {
 		e, _ := c.Key.Owner.(*entity)
+		if e != nil {
+			e.Fetch() // or it would wait for one line after another
+		}
 		if timerOf != nil && timerOf.process.entity != e {
 			return nil, scope.ErrFinished
 		} else if e == nil {
