@@ -13,14 +13,13 @@ import (
 )
 
 // message is one for one group. While it is placed, its session has it by value, and its record in a frame.
+// Those that follow one another and are equal share one value, and can end together.
 type message struct {
 	kind     *session.Kind
 	key      string
 	keyState *keyState // once it is in the window
 	instance *instance // where it was last placed
 	waiter   *waiter   // nil unless its sender waits
-	order    uint64
-	size     int32
 
 	want       transport.Want
 	isRekeyed  bool
@@ -53,7 +52,6 @@ const (
 func (e *entry) read(g *group, m *transport.Message) {
 	e.group, e.kind, e.key, e.want, e.mayHaveRun = g, g.kindOf(m), m.Key, m.Want, m.Redelivered
 	e.record = session.RecordOf(m, &g.node.scratch)
-	e.size = int32(e.record.Size())
 	if m.Want != transport.Nothing {
 		e.waiter = &waiter{group: g, deadline: m.Deadline, timeLimit: m.TimeLimit}
 	}
@@ -63,8 +61,10 @@ func (e *entry) read(g *group, m *transport.Message) {
 func (e *entry) returned(m *message, record session.Record) {
 	e.message, e.record, e.group = *m, record, m.keyState.group
 	e.instance.unsettled--
-	e.keyState.leave()
+	e.keyState.leave(1)
 }
+
+func (e *entry) load() load { return load{1, e.record.Size()} }
 
 // keep returns a copy that can wait.
 func (e *entry) keep(p phase) *entry {
@@ -102,6 +102,16 @@ func (n *Node) accept(e *entry) {
 	}
 }
 
+// handled ends placed messages that have succeeded.
+func (n *Node) handled(m *message, l load) {
+	g := m.keyState.group
+	m.instance.unsettled -= l.count
+	m.keyState.leave(l.count)
+	n.ledger.Handled += int64(l.count)
+	g.vacate(m.keyState, l)
+	g.conclude(m, l.count, transport.Result{}, nil)
+}
+
 // apply takes in what the instance of a placed message has answered.
 func (n *Node) apply(m *message, record session.Record, r *session.Result) {
 	e := new(entry)
@@ -113,7 +123,7 @@ func (n *Node) apply(m *message, record session.Record, r *session.Result) {
 		n.settle(e, r.Result)
 		return
 	case r.Ending == session.Moved && r.Key != e.key && (wasAsking || e.key != "") && !e.isRekeyed && g.isEntities:
-		g.vacate(e)
+		g.vacate(ks, e.load())
 		e.key, e.keyState, e.isRekeyed = r.Key, g.find(r.Key), true
 		g.rekeyed++
 		g.occupy(e)
@@ -205,15 +215,20 @@ func (n *Node) finish(e *entry, result transport.Result, err error) {
 		n.later.count--
 		n.signal()
 	} else {
-		e.group.vacate(e)
+		e.group.vacate(e.keyState, e.load())
 	}
-	if e.isRekeyed {
-		e.group.rekeyed--
+	e.group.conclude(&e.message, 1, result, err)
+}
+
+// conclude is the last step for so many equal messages. One that has a waiter is equal to no other.
+func (g *group) conclude(m *message, count int, result transport.Result, err error) {
+	if m.isRekeyed {
+		g.rekeyed -= count
 	}
-	if e.want != transport.Nothing {
-		e.waiter.finish(result, err)
+	if m.want != transport.Nothing {
+		m.waiter.finish(result, err)
 	}
-	if e.waiter != nil {
-		e.waiter.entry, e.waiter.placedAt = nil, nil
+	if m.waiter != nil {
+		m.waiter.entry, m.waiter.placedAt = nil, nil
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster/internal/session"
+	"github.com/mailroom/mailroom/internal/keyset"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -16,6 +17,7 @@ import (
 type keyState struct {
 	group *group
 	key   string
+	hash  keyset.Key
 	load  load
 
 	placed      int // with a session, or in a mailbox of this node
@@ -26,6 +28,8 @@ type keyState struct {
 	held      []*entry
 	isMixed   bool // those are out of order
 	isStirred bool
+
+	nextSpare *keyState // once no key has it
 }
 
 // find returns nil if the key has no state.
@@ -33,24 +37,27 @@ func (g *group) find(key string) *keyState {
 	if key == "" || g.pinned != nil {
 		return &g.keyless
 	}
-	return g.keys[key]
+	return g.keys.Find(key)
 }
 
 func (g *group) newKey(key string) *keyState {
-	ks, ok := g.node.spareKeys.Get().(*keyState)
-	if !ok {
+	var ks *keyState
+	if n := g.node; n.spareKeys != nil {
+		ks, n.spareKeys = n.spareKeys, n.spareKeys.nextSpare
+	} else {
 		ks = new(keyState)
 	}
-	ks.group, ks.key, g.keys[key] = g, key, ks
+	ks.group, ks.key, ks.hash, ks.nextSpare = g, key, g.keys.KeyOf(key), nil
+	g.keys.Put(ks.hash, ks)
 	return ks
 }
 
 // tidy forgets the state if nothing needs it.
 func (ks *keyState) tidy() {
 	if g := ks.group; ks.load.count == 0 && ks.placed == 0 && !ks.isStirred && ks != &g.keyless {
-		delete(g.keys, ks.key)
-		*ks = keyState{}
-		g.node.spareKeys.Put(ks)
+		g.keys.Remove(ks.hash)
+		*ks = keyState{nextSpare: g.node.spareKeys}
+		g.node.spareKeys = ks
 	}
 }
 
@@ -72,9 +79,9 @@ func (ks *keyState) goTo(inst *instance, claim uint64) bool {
 	return true
 }
 
-// leave undoes goTo.
-func (ks *keyState) leave() {
-	ks.placed--
+// leave undoes goTo for so many messages.
+func (ks *keyState) leave(count int) {
+	ks.placed -= count
 	if ks.placed == 0 && len(ks.held) > 0 {
 		ks.group.node.stirKey(ks)
 	}
@@ -111,7 +118,7 @@ func (ks *keyState) hold(e *entry) {
 	if len(ks.held) == 0 {
 		g.waiting[ks], g.node.routes.waiting[g] = struct{}{}, struct{}{}
 		g.node.stirKey(ks) // to see whether it is hopeless
-	} else if e.order < ks.held[len(ks.held)-1].order {
+	} else if e.record.Order < ks.held[len(ks.held)-1].record.Order {
 		ks.isMixed = true
 	}
 	ks.held = append(ks.held, e.keep(held))
@@ -179,7 +186,7 @@ func (ks *keyState) moveHeld() {
 	g := ks.group
 	if ks.isMixed {
 		ks.isMixed = false
-		slices.SortFunc(ks.held, func(a, b *entry) int { return cmp.Compare(a.order, b.order) })
+		slices.SortFunc(ks.held, func(a, b *entry) int { return cmp.Compare(a.record.Order, b.record.Order) })
 	}
 	for len(ks.held) > 0 && ks.place(ks.held[0]) {
 		ks.unhold(ks.held[0])

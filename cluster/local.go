@@ -34,7 +34,7 @@ func (g *group) stayAt(local *instance, to *transport.Address) *stay {
 	}
 	s := &stay{keyState: ks, node: g.node, lease: local.listener.Lease(to.Key, ks.claim)}
 	if g.isEntities && s.lease == nil { // the key has been away since its earlier messages went there
-		ks.leave()
+		ks.leave(1)
 		return nil
 	}
 	g.node.order++
@@ -54,7 +54,7 @@ func (s *stay) Move(m transport.Message) (transport.Sending, error) {
 	}
 	e := new(entry)
 	e.read(g, &m)
-	e.keyState, e.order, s.keyState.isReturning = s.keyState, s.order, true
+	e.keyState, e.record.Order, s.keyState.isReturning = s.keyState, s.order, true
 	s.keyState.at.returnedAt = time.Now()
 	n.accept(e)
 	g.occupy(e)
@@ -70,7 +70,7 @@ func (s *stay) End() {
 	defer s.node.unlockAndMove()
 	if ks := s.keyState; ks != nil {
 		s.keyState = nil
-		ks.leave()
+		ks.leave(1)
 		ks.tidy()
 	}
 }

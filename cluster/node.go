@@ -42,7 +42,7 @@ type Node struct {
 	handOverWake chan struct{} // see wakeHandOver
 
 	buffers   session.Buffers
-	spareKeys sync.Pool // of *keyState
+	spareKeys *keyState // a list, until the next tick
 	sleepers  sleep.Pool
 	clock     *clock.Clock // theirs
 

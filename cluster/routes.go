@@ -168,7 +168,7 @@ func (r *routes) drop(g *group) {
 	delete(r.absent, g)
 	delete(r.groups, g.groupName)
 	delete(r.entities, g.entities)
-	if len(g.keys) > 0 {
+	if g.keys.Len() > 0 {
 		r.dropped[g.groupName] = g
 	}
 	for _, typ := range g.types {
@@ -227,7 +227,8 @@ func (n *Node) expire(now time.Time) {
 			n.routes.drop(g)
 		}
 	}
-	maps.DeleteFunc(n.routes.dropped, func(_ groupName, g *group) bool { return len(g.keys) == 0 })
+	maps.DeleteFunc(n.routes.dropped, func(_ groupName, g *group) bool { return g.keys.Len() == 0 })
+	n.spareKeys = nil
 	n.routesChanged() // an instance is shunned only for a time
 }
 

@@ -31,7 +31,7 @@ type dueEntry struct {
 type byDue []dueEntry
 
 func compareDue(a, b dueEntry) int {
-	return cmp.Or(a.due.Compare(b.due), cmp.Compare(a.order, b.order))
+	return cmp.Or(a.due.Compare(b.due), cmp.Compare(a.record.Order, b.record.Order))
 }
 
 func (h byDue) Len() int           { return len(h) }
@@ -62,7 +62,7 @@ func (n *Node) schedule(e *entry, due time.Time) error {
 	}
 	n.accept(e)
 	n.order++
-	e.order, e.isLater, e.keyState = n.order, true, nil
+	e.record.Order, e.isLater, e.keyState = n.order, true, nil
 	s.count++
 	if heap.Push(&s.entries, dueEntry{e, due}); e.index == 0 {
 		n.wakeAt(due)

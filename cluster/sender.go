@@ -145,6 +145,8 @@ func (a *answers) Answered(pong *wire.Pong) {
 	a.node.reconcile()
 }
 
+func (a *answers) Handled(m *message, count, bytes int) { a.node.handled(m, load{count, bytes}) }
+
 func (a *answers) Ended(m *message, record session.Record, result *session.Result) {
 	if result.Err != nil {
 		result.Err.Node = a.peer.name

@@ -7,6 +7,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster/internal/session"
+	"github.com/mailroom/mailroom/internal/keyset"
 	"github.com/mailroom/mailroom/internal/room"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -30,7 +31,7 @@ type group struct {
 	settled uint64 // ever
 	senders room.Line[*entry]
 
-	keys        map[string]*keyState
+	keys        keyset.Map[*keyState]
 	keyless     keyState
 	waiting     map[*keyState]struct{} // those that have held messages
 	held        int
@@ -43,13 +44,13 @@ type group struct {
 // load is how much of a window some messages take.
 type load struct{ count, bytes int }
 
-func (l *load) add(e *entry, sign int) {
-	l.count += sign
-	l.bytes += sign * int(e.size)
+func (l *load) add(other load, sign int) {
+	l.count += sign * other.count
+	l.bytes += sign * other.bytes
 }
 
 func newGroup(n *Node, name groupName, actor string) *group {
-	g := &group{groupName: name, node: n, name: actor, isEntities: name.entities != "", keys: map[string]*keyState{}, waiting: map[*keyState]struct{}{}}
+	g := &group{groupName: name, node: n, name: actor, isEntities: name.entities != "", keys: keyset.NewMap[*keyState](), waiting: map[*keyState]struct{}{}}
 	g.self[0], g.keyless.group = transport.Destination{Queue: g, CopiesBody: true}, g
 	return g
 }
@@ -115,7 +116,7 @@ func (g *group) errStranded(e *entry) error {
 // kindOf returns one of a few, since a program has only so many types.
 func (g *group) kindOf(m *transport.Message) *session.Kind {
 	for _, kind := range g.kinds {
-		if *kind == session.KindOf(m) {
+		if kind.Type == m.Type && kind.ContentType == m.ContentType && kind.ReplyType == m.ReplyType && kind.Origin == m.Origin {
 			return kind
 		}
 	}
@@ -128,7 +129,7 @@ func (g *group) shortage(e *entry) room.Shortage {
 	cfg := &g.node.cfg
 	e.keyState = g.find(e.key)
 	switch {
-	case g.senders.IsAhead() || g.load.count > 0 && (g.load.count >= cfg.WindowMessages || g.load.bytes+int(e.size) > cfg.WindowBytes):
+	case g.senders.IsAhead() || g.load.count > 0 && (g.load.count >= cfg.WindowMessages || g.load.bytes+e.record.Size() > cfg.WindowBytes):
 		return room.OfRoom
 	case e.keyState != nil && e.keyState != &g.keyless && e.keyState.load.count > 0 && g.senders.LacksShare(e.key, g.weigh(e.keyState.load, false), g.FreeRoom()):
 		return room.OfShare
@@ -153,7 +154,7 @@ func (g *group) FreeRoom() int {
 
 // LoadOf implements room.Space.
 func (g *group) LoadOf(key string) int {
-	if ks := g.keys[key]; ks != nil {
+	if ks := g.keys.Find(key); ks != nil {
 		return g.weigh(ks.load, false)
 	}
 	return 0
@@ -202,7 +203,7 @@ func (g *group) turnAway(e *entry, err error) {
 // enter puts an accepted message in the window, and sends it if it can. shortage has just been called for it.
 func (g *group) enter(e *entry) {
 	g.node.order++
-	e.order = g.node.order
+	e.record.Order = g.node.order
 	g.occupy(e)
 	if ks := e.keyState; len(ks.held) > 0 || !ks.place(e) {
 		ks.hold(e)
@@ -213,17 +214,17 @@ func (g *group) occupy(e *entry) {
 	if e.keyState == nil {
 		e.keyState = g.newKey(e.key)
 	}
-	e.keyState.load.add(e, 1)
-	g.load.add(e, 1)
+	e.keyState.load.add(e.load(), 1)
+	g.load.add(e.load(), 1)
 	g.node.inWindows++
 }
 
-func (g *group) vacate(e *entry) {
-	n, ks := g.node, e.keyState
-	ks.load.add(e, -1)
-	g.load.add(e, -1)
+func (g *group) vacate(ks *keyState, l load) {
+	n := g.node
+	ks.load.add(l, -1)
+	g.load.add(l, -1)
 	g.settled++
-	n.inWindows--
+	n.inWindows -= l.count
 	if !g.senders.IsEmpty() {
 		g.senders.MessageEnded(ks.key, g)
 		n.stir(g)

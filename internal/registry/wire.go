@@ -24,6 +24,7 @@ type Wire struct {
 
 	of        *Type
 	codec     transport.Codec
+	target    reflect.Type // of the variable that the codec fills in
 	isProto   bool
 	isClaimed atomic.Bool // its default name
 }
@@ -68,8 +69,14 @@ func newWire(typ reflect.Type, name string, codec transport.Codec) *Wire {
 	if err := guard.Call(func() error { w.ContentType = w.codec.ContentType(); return w.codec.Check(typ) }); err != nil {
 		w.Lossy = sentinel.Invalidf("%v cannot leave the process whole: %w; change it, give it a marshaler or a codec, or make its receiver Local()", typ, err)
 	}
+	if w.target = typ; w.isProto && w.Lossy == nil {
+		w.target = typ.Elem() // its values are pointers already
+	}
 	return w
 }
+
+// Registry returns the one that the type is in.
+func (w *Wire) Registry() *Registry { return w.of.registry }
 
 // IsNamed reports whether a wire name means the type.
 func (w *Wire) IsNamed(name string) bool {
@@ -106,23 +113,17 @@ func (w *Wire) marshal(value any, buffer *[]byte) (_ []byte, err error) {
 
 // Decode returns a new value of the type.
 func (w *Wire) Decode(p *transport.Payload) (any, error) {
-	target := w.Go
-	if w.isProto && w.Lossy == nil {
-		target = target.Elem() // its values are pointers already
+	if p.ContentType != w.ContentType && p.ContentType != "" { // another program may name none
+		return nil, fmt.Errorf("mailroom: decoding a %s: it came as %q, but is %q here; give it the same codec everywhere", w.Name, p.ContentType, w.ContentType)
 	}
-	pointer := reflect.New(target)
-	err := guard.Call(func() error {
-		if p.ContentType != w.ContentType && p.ContentType != "" { // another program may name none
-			return fmt.Errorf("it came as %q, but is %q here; give it the same codec everywhere", p.ContentType, w.ContentType)
-		}
-		return w.codec.Unmarshal(p.Body, pointer.Interface())
-	})
-	if err != nil {
+	made := reflect.New(w.target)
+	pointer := made.Interface()
+	if err := guard.Call(func() error { return w.codec.Unmarshal(p.Body, pointer) }); err != nil {
 		return nil, fmt.Errorf("mailroom: decoding a %s: %w", w.Name, err)
-	} else if target != w.Go {
-		return pointer.Interface(), nil
+	} else if w.isProto && w.Lossy == nil {
+		return pointer, nil
 	}
-	return pointer.Elem().Interface(), nil
+	return made.Elem().Interface(), nil
 }
 
 // Decode returns the value of a payload, by its wire name.

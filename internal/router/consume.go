@@ -21,39 +21,38 @@ const maxCrashes = 5
 
 // Deliver implements transport.Consumer.
 func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt transport.Receipt, wait transport.Wait) (held transport.Held, _ error) {
-	// A drain lets it in, since that begins by withdrawing the endpoint.
-	arrival := mailbox.Arrival{Priority: m.Priority, IsRepeat: m.Repeat, IsInside: true, NoWait: wait == transport.NoWait, Queues: wait == transport.InLine}
-	var f *followed
-	var in *inbound
-	var origin message.Origin
-	if _, isLent := receipt.(transport.LendingReceipt); isLent && wait == transport.InLine && m.Want == transport.Nothing {
-		in = new(inbound)
-		origin = in
-	} else {
-		f = a.newFollowed(m, receipt, isLent)
-		in, origin, arrival.Ticket, held = &f.inbound, f, &f.Ticket, f
+	msg, w, err := a.decode(&m.Payload)
+	if m.Unreadable != nil {
+		err = m.Unreadable
 	}
-	in.actor, in.receipt, in.origin, in.serial = a, receipt, m.Origin, m.Serial
-	msg, err := in.decode(&m.Payload)
-	if f != nil && f.received != nil {
-		f.received.Wire = in.wire
-	}
-	key, unreadable := "", cmp.Or(m.Unreadable, err)
-	if a.kind == Entities && unreadable == nil {
+	isReadable, key := err == nil, ""
+
+	var arrival mailbox.Arrival
+	arrival.Priority, arrival.IsRepeat, arrival.NoWait, arrival.Queues = m.Priority, m.Repeat, wait == transport.NoWait, wait == transport.InLine
+	arrival.IsInside = true // a drain lets it in, since that begins by withdrawing the endpoint
+	if a.kind == Entities && isReadable {
 		var lease *message.Lease
-		if key, lease, err = in.findEntity(m, msg); err != nil && !errors.Is(err, sentinel.ErrInvalid) {
+		if key, lease, err = a.findEntity(m, w, msg, receipt); err != nil && !errors.Is(err, sentinel.ErrInvalid) {
 			return nil, err
 		}
 		arrival.Meta = arrival.Meta.WithLease(lease)
 	}
-	arrival.Meta = a.System().withEnvelope(arrival.Meta.WithOrigin(origin, &in.meta), m.GivenID, m)
+	if recording, ok := receipt.(RecordingReceipt); ok && arrival.Queues && m.Want == transport.Nothing && isReadable {
+		in := recording.Inbound()
+		in.wire, in.receipt = w, recording
+		arrival.Meta = arrival.Meta.WithOrigin(in, &in.meta)
+	} else {
+		f := a.newFollowed(m, w, receipt)
+		arrival.Meta, arrival.Ticket, held = arrival.Meta.WithOrigin(f, &f.meta), &f.Ticket, f
+	}
+	arrival.Meta = a.System().withEnvelope(arrival.Meta, m.GivenID, m)
 	if key == "" { // or the mailbox finds it
 		arrival.Meta = arrival.Meta.WithKey(m.Key)
 	}
 
 	box := a.Mailbox()
-	if unreadable != nil {
-		box.TurnAway(registry.ReceivedOf(arrival.Meta).Payload, arrival, unreadable)
+	if !isReadable {
+		box.TurnAway(registry.ReceivedOf(arrival.Meta).Payload, arrival, err)
 		return nil, nil
 	} else if m.Want == transport.Reply {
 		err = cmp.Or(err, a.checkRequest(m, key))
@@ -81,16 +80,16 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 }
 
 // findEntity returns the key and lease of a message for Entities. An ErrInvalid says that it can run nowhere.
-func (in *inbound) findEntity(m *transport.Message, msg any) (key string, lease *message.Lease, err error) {
-	key, err = in.actor.entityKey(in.wire, msg)
-	leased, isLeased := in.receipt.(transport.LeasedReceipt)
+func (a *Actor) findEntity(m *transport.Message, w *registry.Wire, msg any, receipt transport.Receipt) (key string, lease *message.Lease, err error) {
+	key, err = a.entityKey(w, msg)
+	leased, isLeased := receipt.(transport.LeasedReceipt)
 	switch {
 	case errors.Is(err, sentinel.ErrInvalid):
 		return "", nil, err
 	case key == "": // the mailbox says what is wrong
 		return "", nil, nil
 	case key != m.Key && m.Key != "" && m.KeyIsFinal:
-		return "", nil, sentinel.Invalidf("two nodes take a %s for different entities of %q, %q and %q", m.Type, in.actor.Name(), m.Key, key)
+		return "", nil, sentinel.Invalidf("two nodes take a %s for different entities of %q, %q and %q", m.Type, a.Name(), m.Key, key)
 	case key != m.Key && m.Key != "" && !m.Durable:
 		return "", nil, &transport.MovedError{Key: key}
 	case !isLeased:
@@ -126,19 +125,24 @@ func (s *System) withEnvelope(meta *message.Meta, id string, m *transport.Messag
 	if m.Redelivered {
 		meta = meta.AsRedelivered()
 	}
-	return meta.WithID(id, m.Source).WithSender(m.Sender).WithHeaders(m.Headers).WithTrace(s.propagator.Extract(m.Headers, m.Trace))
+	trace := m.Trace
+	if len(m.Headers) > 0 {
+		meta, trace = meta.WithHeaders(m.Headers), s.propagator.Extract(m.Headers, trace)
+	}
+	return meta.WithID(id, m.Source).WithSender(m.Sender).WithTrace(trace)
 }
 
-func (in *inbound) decode(p *transport.Payload) (any, error) {
-	w, err := in.actor.findType(p.Type)
+// decode returns a message and its type, or else neither.
+func (a *Actor) decode(p *transport.Payload) (any, *registry.Wire, error) {
+	w, err := a.findType(p.Type)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	msg, err := w.Decode(p)
-	if err == nil {
-		in.wire = w
+	if err != nil {
+		return nil, nil, err
 	}
-	return msg, err
+	return msg, w, nil
 }
 
 // findType returns the type that a wire name means to this actor.

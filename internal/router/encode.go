@@ -27,7 +27,7 @@ const maxRecycled = 256 << 10
 
 // encode prepares the message for the legs that leave the process. With mayRecycle, none of them keeps its body.
 func (s *sending) encode(msg any, legs []leg, mayRecycle bool) (err error) {
-	s.encoded = encoded{}
+	s.serial, s.payload.Type = 0, ""
 	for i := 0; i < len(legs) && err == nil; i++ {
 		l := &legs[i]
 		if l.queue != nil && s.serial == 0 {

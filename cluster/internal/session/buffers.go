@@ -12,7 +12,7 @@ type frame struct {
 	bytes []byte
 	users atomic.Int32 // its channel, and its unsettled messages as one
 
-	unsettled int
+	unsettled int    // an Inbound's messages, or an Outbound's runs
 	endTag    uint64 // of an Outbound's: after that of its last message
 	isLent    bool   // of an Inbound's: its messages are among its users
 }

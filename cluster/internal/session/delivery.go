@@ -5,19 +5,29 @@ import (
 	"context"
 	"time"
 
+	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/transport"
 )
 
-// delivery is the transport.Receipt of one message.
+// delivery is the receipt of one message.
 type delivery struct {
+	inbound                 router.Inbound
 	stream                  *inStream
 	frame                   *frame // that has its body, until it is settled; guarded by the session's lock
-	tag, claim              uint64
+	tag, claim, serial      uint64
 	size, bodyEnd, bodySize int32
 	isAwaited               bool
 }
 
+var _ router.RecordingReceipt = (*delivery)(nil)
+
 func (*delivery) Instant() {}
+
+func (d *delivery) Inbound() *router.Inbound { return &d.inbound }
+
+func (d *delivery) ID() string {
+	return (&transport.Message{Origin: d.stream.Origin, Serial: d.serial}).ID()
+}
 
 func (d *delivery) Lease(key string) *transport.Lease {
 	return d.stream.box.endpoint.Lease(key, d.claim)

@@ -70,10 +70,11 @@ type sender struct {
 	*Outbound[int]
 	results map[int][]Result
 	records map[int]Record // as they were lent with the results
+	sizes   map[int]int    // of the records of those that were simply handled
 }
 
 func newSender(spare *Buffers) *sender {
-	s := &sender{results: map[int][]Result{}, records: map[int]Record{}}
+	s := &sender{results: map[int][]Result{}, records: map[int]Record{}, sizes: map[int]int{}}
 	s.Outbound = NewOutbound[int](s, s, spare)
 	return s
 }
@@ -86,6 +87,11 @@ func (*sender) Caught()             {}
 func (s *sender) Ended(n *int, record Record, r *Result) {
 	s.results[*n] = append(s.results[*n], *r)
 	s.records[*n] = record.Clone()
+}
+
+func (s *sender) Handled(n *int, count, bytes int) {
+	s.results[*n] = append(s.results[*n], make([]Result, count)...)
+	s.sizes[*n] += bytes
 }
 
 // giveUp ends each message that has no result, and returns how many there were.

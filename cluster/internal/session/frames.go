@@ -103,11 +103,14 @@ func readFrames(r io.Reader, spare *Buffers, receive func(header, *frame) error)
 
 // reader reads fields. Once one is malformed, the rest are zero.
 type reader struct {
-	rest     []byte
+	data     []byte
+	at       int // to move a slice instead would be a write that the collector has to see
 	isBroken bool
 }
 
-func (r *reader) fail() { r.rest, r.isBroken = nil, true }
+func (r *reader) left() int { return len(r.data) - r.at }
+
+func (r *reader) fail() { r.at, r.isBroken = len(r.data), true }
 
 func (r *reader) err() error {
 	if r.isBroken {
@@ -117,24 +120,28 @@ func (r *reader) err() error {
 }
 
 func (r *reader) number() uint64 {
-	n, used := binary.Uvarint(r.rest)
+	if r.left() > 0 && r.data[r.at] < 0x80 { // most take one byte
+		r.at++
+		return uint64(r.data[r.at-1])
+	}
+	n, used := binary.Uvarint(r.data[r.at:])
 	if used <= 0 {
 		r.fail()
 		return 0
 	}
-	r.rest = r.rest[used:]
+	r.at += used
 	return n
 }
 
 // take returns a part of the frame.
 func (r *reader) take(size uint64) []byte {
-	if size > uint64(len(r.rest)) {
+	if size > uint64(r.left()) {
 		r.fail()
 		return nil
 	}
-	taken := r.rest[:size:size]
-	r.rest = r.rest[size:]
-	return taken
+	from := r.at
+	r.at += int(size)
+	return r.data[from:r.at:r.at]
 }
 
 func (r *reader) bytes() []byte { return r.take(r.number()) }
@@ -142,7 +149,7 @@ func (r *reader) bytes() []byte { return r.take(r.number()) }
 // count reads the length of a list, each of whose members takes at least a byte.
 func (r *reader) count() int {
 	n := r.number()
-	if n > uint64(len(r.rest)) {
+	if n > uint64(r.left()) {
 		r.fail()
 		return 0
 	}

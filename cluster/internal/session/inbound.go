@@ -1,7 +1,6 @@
 package session
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"sync"
@@ -42,12 +41,7 @@ type Inbound struct {
 	channel
 	receiver Receiver
 
-	// The reader's own:
-	streams []*inStream
-	boxes   map[uint64]*box
-	nextTag uint64
-	message transport.Message
-	unused  []delivery
+	intake *intake
 
 	mu       sync.Mutex // may be taken with any other lock held
 	isClosed bool
@@ -87,8 +81,9 @@ type asker struct {
 
 // NewInbound returns one that has had no frame.
 func NewInbound(receiver Receiver, spare *Buffers) *Inbound {
-	in := &Inbound{receiver: receiver, boxes: map[uint64]*box{}, awaited: map[uint64]*asker{}, backlog: backlog{spare: spare}}
-	in.init(spare, in.nextFrame, in.handleFrame)
+	in := &Inbound{receiver: receiver, awaited: map[uint64]*asker{}, backlog: backlog{spare: spare}}
+	in.intake = &intake{session: in, boxes: map[uint64]*box{}}
+	in.init(spare, in.nextFrame, in.intake.handleFrame)
 	in.counted = receiver.Counted
 	return in
 }
@@ -126,32 +121,6 @@ func (in *Inbound) HasDelivered() bool {
 
 func (in *Inbound) hasUnwritten() bool { return len(in.backlog.frames) > 0 || in.handled.count > 0 }
 
-func (in *Inbound) handleFrame(f *frame) (err error) {
-	r, run := reader{rest: f.bytes}, arrivals{frame: f}
-	in.mu.Lock()
-	run.mustCopy = in.lent > maxLent
-	in.mu.Unlock()
-	defer in.lend(&run)
-	for len(r.rest) > 0 && err == nil {
-		switch r.number() {
-		case itemMessage:
-			err = in.receiveMessage(&r, &run)
-		case itemStream:
-			in.addStream(&r)
-		case itemForget:
-			in.streams = nil
-			clear(in.boxes)
-		case itemCancel:
-			in.abandon(r.number())
-		case itemControl:
-			err = in.receiveControl(&r)
-		default:
-			r.fail()
-		}
-	}
-	return errors.Join(err, r.err(), run.count())
-}
-
 func (in *Inbound) receiveControl(r *reader) error {
 	c := new(wire.Control)
 	if r.proto(c); r.isBroken {
@@ -165,89 +134,6 @@ func (in *Inbound) receiveControl(r *reader) error {
 		in.poke()
 	}
 	return err
-}
-
-func (in *Inbound) addStream(r *reader) {
-	id := r.number()
-	kind := Kind{string(r.bytes()), string(r.bytes()), string(r.bytes()), string(r.bytes())}
-	if r.isBroken || len(in.streams) == maxStreams {
-		r.fail()
-		return
-	}
-	if in.boxes[id] == nil {
-		in.boxes[id] = &box{session: in, id: id, endpoint: in.receiver.Endpoint(id)}
-	}
-	in.streams = append(in.streams, &inStream{in.boxes[id], kind})
-}
-
-// arrivals is the messages of one frame.
-type arrivals struct {
-	frame     *frame
-	mustCopy  bool
-	borrowers int
-
-	// Consecutive ones for one endpoint are counted together:
-	box             *box
-	messages, bytes int
-}
-
-// lend keeps a frame that has been read, if some of the messages whose bodies are in it have yet to be settled.
-func (in *Inbound) lend(a *arrivals) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	f := a.frame
-	if f.unsettled += a.borrowers; f.unsettled > 0 {
-		f.users.Add(1)
-		f.isLent, in.lent = true, in.lent+cap(f.bytes)
-	}
-}
-
-func (a *arrivals) count() error {
-	b := a.box
-	if b == nil {
-		return nil
-	}
-	b.session.mu.Lock()
-	defer b.session.mu.Unlock()
-	b.unsettled, b.bytes = b.unsettled+a.messages, b.bytes+a.bytes
-	a.messages, a.bytes = 0, 0
-	if b.unsettled > maxUnsettled || b.bytes > maxUnsettledBytes {
-		return errors.New("it sends more than any window allows")
-	}
-	return nil
-}
-
-func (in *Inbound) receiveMessage(r *reader, run *arrivals) error {
-	m := &in.message
-	defer func() { *m = transport.Message{} }()
-	before := len(r.rest)
-	index, claim := r.readMessage(m)
-	if r.isBroken || index >= uint64(len(in.streams)) {
-		r.fail()
-		return nil
-	}
-	s := in.streams[index]
-	m.Type, m.ContentType, m.ReplyType, m.Origin = s.Type, s.ContentType, s.ReplyType, s.Origin
-	if run.box != s.box {
-		if err := run.count(); err != nil {
-			return err
-		}
-	}
-	if len(in.unused) == 0 {
-		in.unused = make([]delivery, 10)
-	}
-	d := &in.unused[0]
-	*d = delivery{stream: s, tag: in.nextTag, claim: claim, size: int32(before - len(r.rest)), bodySize: int32(len(m.Body)), isAwaited: m.Want != transport.Nothing}
-	if run.mustCopy {
-		d.frame, d.bodyEnd = &frame{bytes: bytes.Clone(m.Body)}, d.bodySize
-	} else {
-		d.frame, d.bodyEnd = run.frame, int32(len(run.frame.bytes)-len(r.rest))
-		run.borrowers++
-	}
-	in.unused, in.nextTag = in.unused[1:], in.nextTag+1
-	run.box, run.messages, run.bytes = s.box, run.messages+1, run.bytes+int(d.size)
-	in.deliver(m, d)
-	return nil
 }
 
 func (in *Inbound) deliver(m *transport.Message, d *delivery) {

@@ -15,7 +15,9 @@ const maxStreams = 8192
 type Sender[M any] interface {
 	Ping() *wire.Ping
 	Answered(*wire.Pong)
-	// Ended is told the result of a message, and must keep none of its arguments. The node of an error is left empty.
+	// Handled is told of messages with an equal M that have succeeded, and of the size of their records. It must not keep msg.
+	Handled(msg *M, count, bytes int)
+	// Ended is told any other result of a message, and must keep none of its arguments. The node of an error is left empty.
 	Ended(msg *M, record Record, result *Result)
 	// Loaded is told what other senders have pending at an endpoint.
 	Loaded(endpoint uint64, pending int)
@@ -25,7 +27,7 @@ type Sender[M any] interface {
 
 // Outbound is the end of a session from which messages go. It has each, as an M, until its
 // result comes back. The node's lock guards it, and must be held for all but Run, Received and Progress.
-type Outbound[M any] struct {
+type Outbound[M comparable] struct {
 	channel
 	lock   sync.Locker
 	sender Sender[M]
@@ -52,7 +54,7 @@ type stream struct {
 }
 
 // NewOutbound returns one that begins with a ping.
-func NewOutbound[M any](lock sync.Locker, sender Sender[M], spare *Buffers) *Outbound[M] {
+func NewOutbound[M comparable](lock sync.Locker, sender Sender[M], spare *Buffers) *Outbound[M] {
 	o := &Outbound[M]{lock: lock, sender: sender, backlog: backlog{spare: spare}, streams: map[stream]uint64{}, owesPing: true}
 	o.unsettled.spare = spare
 	o.init(spare, o.nextFrame, o.handleFrame)
@@ -66,7 +68,7 @@ func (o *Outbound[M]) frame(size int) *frame {
 		o.wakeWriter()
 	}
 	f := o.backlog.last(size)
-	f.endTag = o.unsettled.end
+	f.endTag = o.unsettled.nextTag()
 	return f
 }
 
@@ -97,7 +99,7 @@ func (o *Outbound[M]) Send(msg *M, l *Label, record Record) (tag uint64) {
 	f := o.frame(mostForLabel + len(l.Key) + record.Size())
 	f.bytes = appendMessage(f.bytes, o.lastIndex, l, record)
 	f.endTag++
-	return o.unsettled.add(msg, f, record.Size())
+	return o.unsettled.add(msg, f, record.Size(), record.Order)
 }
 
 // indexOf adds a stream to the dictionary if need be.
@@ -144,7 +146,7 @@ func (o *Outbound[M]) Close() { o.isClosed = true }
 // TakeAll gives back each message that has no result, oldest first, and says whether
 // the receiver may have it. Their results are passed over if they come.
 func (o *Outbound[M]) TakeAll(take func(msg *M, record Record, hasLeft bool)) {
-	o.takenUpTo = o.unsettled.end
+	o.takenUpTo = o.unsettled.nextTag()
 	for _, tag := range o.unsettled.tags() {
 		o.unsettled.remove(tag, func(msg *M, record Record) { take(msg, record, tag < o.written) })
 	}
@@ -173,14 +175,12 @@ func (o *Outbound[M]) handleFrame(f *frame) (err error) {
 	defer o.lock.Unlock()
 	defer o.sender.Caught()
 	defer func() { o.result = Result{} }()
-	r := reader{rest: f.bytes}
-	for len(r.rest) > 0 && err == nil && !o.isClosed {
+	r := reader{data: f.bytes}
+	for r.left() > 0 && err == nil && !o.isClosed {
 		switch r.number() {
 		case itemHandled:
-			first, more := r.number(), r.number()
-			o.result = Result{}
-			for step := uint64(0); step <= more && err == nil && !r.isBroken; step++ {
-				err = o.end(first+step, &o.result)
+			if first, more := r.number(), r.number(); !r.isBroken {
+				err = o.endHandled(first, more)
 			}
 		case itemResult:
 			var tag uint64
@@ -205,5 +205,22 @@ func (o *Outbound[M]) end(tag uint64, result *Result) error {
 	if tag < o.takenUpTo || tag < o.written && o.unsettled.remove(tag, func(msg *M, record Record) { o.sender.Ended(msg, record, result) }) {
 		return nil
 	}
-	return errors.New("it settled a message that it did not have")
+	return errNotSent
+}
+
+var errNotSent = errors.New("it settled a message that it did not have")
+
+// endHandled ends a message, and so many more that follow it.
+func (o *Outbound[M]) endHandled(first, more uint64) error {
+	if sent := max(o.written, o.takenUpTo); first >= sent || more >= sent-first {
+		return errNotSent
+	}
+	for tag, end := max(first, o.takenUpTo), first+more+1; tag < end; {
+		count := o.unsettled.removeSome(tag, end, o.sender.Handled)
+		if count == 0 {
+			return errNotSent
+		}
+		tag += uint64(count)
+	}
+	return nil
 }

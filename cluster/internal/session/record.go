@@ -63,6 +63,7 @@ func (r *reader) readMessage(m *transport.Message) (stream, claim uint64) {
 	flags := r.number()
 	stream = r.number()
 	m.Want, m.Redelivered, m.KeyIsFinal = transport.Want(flags&wantMask), flags&isRedelivered != 0, flags&keyIsFinal != 0
+	m.Key, m.Deadline = "", time.Time{}
 	if flags&hasRoute != 0 {
 		m.Key = string(r.bytes())
 		claim = r.number()
@@ -88,7 +89,10 @@ const (
 )
 
 // Record is all of a message that is the same wherever it goes, encoded. Its two parts follow one another.
-type Record struct{ head, rest []byte }
+type Record struct {
+	head, rest []byte
+	Order      uint64 // its place among its sender's messages, which does not travel
+}
 
 // RecordOf returns one that shares the message's body, and the memory of scratch.
 func RecordOf(m *transport.Message, scratch *[]byte) Record {
@@ -96,14 +100,16 @@ func RecordOf(m *transport.Message, scratch *[]byte) Record {
 		*scratch = nil
 	}
 	*scratch = appendEnvelope((*scratch)[:0], m)
-	return Record{*scratch, m.Body}
+	return Record{head: *scratch, rest: m.Body}
 }
 
 // Size returns its length in bytes.
 func (r Record) Size() int { return len(r.head) + len(r.rest) }
 
 // Clone returns one that has its own memory.
-func (r Record) Clone() Record { return Record{head: r.appendTo(make([]byte, 0, r.Size()))} }
+func (r Record) Clone() Record {
+	return Record{head: r.appendTo(make([]byte, 0, r.Size())), Order: r.Order}
+}
 
 func (r Record) appendTo(data []byte) []byte { return append(append(data, r.head...), r.rest...) }
 
@@ -145,9 +151,10 @@ func appendEnvelope(record []byte, m *transport.Message) []byte {
 
 // readRecord leaves the body where it is, and reports false if the record is malformed.
 func readRecord(record []byte, m *transport.Message) bool {
-	r := reader{rest: record}
+	r := reader{data: record}
 	parts := r.number()
 	m.Serial, m.Repeat = r.number(), parts&isRepeat != 0
+	m.GivenID, m.Source, m.Sender, m.Headers, m.Trace, m.Priority, m.Askers = "", "", "", nil, nil, 0, nil
 	if parts&hasID != 0 {
 		m.GivenID = string(r.bytes())
 		m.Source = string(r.bytes())
@@ -170,7 +177,7 @@ func readRecord(record []byte, m *transport.Message) bool {
 			m.Askers[i] = transport.Asker{Place: r.number(), Handler: r.number()}
 		}
 	}
-	m.Body = r.rest
+	m.Body = record[r.at:]
 	return !r.isBroken
 }
 
@@ -183,12 +190,11 @@ func (r *reader) headers() transport.Headers {
 	if r.isBroken {
 		return nil
 	}
-	again.rest = again.rest[:len(again.rest)-len(r.rest)]
-	all, headers := string(again.rest), make(transport.Headers, count)
+	from := again.at
+	all, headers := string(r.data[from:r.at]), make(transport.Headers, count)
 	next := func() string {
 		size := len(again.bytes())
-		end := len(all) - len(again.rest)
-		return all[end-size : end]
+		return all[again.at-from-size : again.at-from]
 	}
 	for i := range headers {
 		headers[i] = transport.Header{Name: next(), Value: next()}

@@ -39,7 +39,7 @@ func TestResultsAreReadAsTheyWereWritten(t *testing.T) {
 		tags, want = append(tags, d.number()), append(want, d.result())
 		frame = appendResult(frame, tags[i], &want[i])
 	}
-	r, last := reader{rest: frame}, new(Kind)
+	r, last := reader{data: frame}, new(Kind)
 	for i := range want {
 		check.Equal(t, r.number(), itemResult)
 		tag, result := r.readResult(last)
@@ -47,7 +47,7 @@ func TestResultsAreReadAsTheyWereWritten(t *testing.T) {
 		got = append(got, result)
 	}
 	check.OK(t, r.err())
-	check.Equal(t, len(r.rest), 0)
+	check.Equal(t, r.left(), 0)
 	clear(frame)
 	for i := range want {
 		check.Equal(t, got[i], want[i])
@@ -76,7 +76,7 @@ func TestMessagesKeepTheirKindsAsTheDictionaryIsEmptied(t *testing.T) {
 	}
 	feed(t, &in.channel, written(&s.channel))
 	feed(t, &s.channel, written(&in.channel))
-	check.Equal(t, []int{arrived, len(s.results), len(in.streams)}, []int{len(want), len(want), len(s.streams)})
+	check.Equal(t, []int{arrived, len(s.results), len(in.intake.streams)}, []int{len(want), len(want), len(s.streams)})
 }
 
 func TestTheRingAgreesWithAMap(t *testing.T) {
@@ -89,7 +89,7 @@ func TestTheRingAgreesWithAMap(t *testing.T) {
 		remove := func(tag uint64) {
 			want, isThere := model[tag]
 			check.Equal(t, u.remove(tag, func(msg *uint64, record Record) {
-				check.True(t, *msg == tag && string(record.appendTo(nil)) == want, "seed %d: tag %d has the wrong message", seed, tag)
+				check.True(t, *msg == tag && record.Order == tag && string(record.appendTo(nil)) == want, "seed %d: tag %d has the wrong message", seed, tag)
 			}), isThere)
 			delete(model, tag)
 		}
@@ -102,11 +102,11 @@ func TestTheRingAgreesWithAMap(t *testing.T) {
 			}
 			check.Equal(t, len(model), 0)
 		}
-		for window := 1 << d.IntN(8); u.end < 3000; {
-			msg, record := new(u.end), d.text()
+		for window := 1 << d.IntN(8); u.nextTag() < 3000; {
+			msg, record := new(u.nextTag()), d.text()
 			f := frames.last(len(record))
 			f.bytes = append(f.bytes, record...)
-			model[u.add(msg, f, len(record))] = record
+			model[u.add(msg, f, len(record), *msg)] = record
 			if d.IntN(8) == 0 { // it has been written and counted, so only its messages keep it from being recycled
 				u.spare.release(frames.take())
 			}
@@ -119,15 +119,50 @@ func TestTheRingAgreesWithAMap(t *testing.T) {
 				recent = slices.Delete(recent, i, i+1)
 			}
 			if d.IntN(10) == 0 {
-				remove(d.Uint64N(u.end + 20)) // a straggler, one that has ended, or one that is yet to come
+				remove(d.Uint64N(u.nextTag() + 20)) // a straggler, one that has ended, or one that is yet to come
 			} else if d.IntN(2000) == 0 {
 				takeAll()
 			}
 		}
 		takeAll()
-		check.True(t, len(u.ring) <= max(4*most, 16), "seed %d: a ring of %d for %d messages", seed, len(u.ring), most)
+		check.True(t, len(u.marks.items) <= max(4*most, 16), "seed %d: a ring of %d for %d messages", seed, len(u.marks.items), most)
 	}
 	check.True(t, stragglers > 100, "there were only %d stragglers", stragglers)
+}
+
+func TestEqualMessagesShareARunAndEachEndsOnce(t *testing.T) {
+	for seed := range uint64(30) {
+		d, s := newDice(seed), newSender(new(Buffers))
+		var arrived []arrival
+		in := NewInbound(receiver{func(a arrival) error { arrived = append(arrived, a); return nil }}, new(Buffers))
+		l, owners, sizes := Label{Kind: new(Kind)}, []int{0}, []int{}
+		for serial := range 2000 {
+			m := transport.Message{Serial: uint64(serial), Payload: transport.Payload{Body: []byte(d.text())}}
+			s.send(owners[serial], l, m)
+			owners, sizes = append(owners, owners[serial]+int(bit(d.IntN(50) == 0, 1))), append(sizes, RecordOf(&m, new([]byte)).Size())
+		}
+		check.True(t, s.unsettled.runs.end < 100, "seed %d: %d runs", seed, s.unsettled.runs.end)
+		feed(t, &in.channel, written(&s.channel))
+
+		wantResults, wantSizes := map[int]int{}, map[int]int{}
+		for len(arrived) > 0 {
+			i := int(bit(d.IntN(10) == 0, d.Uint64N(uint64(len(arrived)))))
+			a, result := arrived[i], Result{Ending: Ending(bit(d.IntN(20) == 0, uint64(Released)))}
+			arrived = slices.Delete(arrived, i, i+1)
+			check.OK(t, a.end(result))
+			if wantResults[owners[a.Serial]]++; result.Ending == Settled {
+				wantSizes[owners[a.Serial]] += sizes[a.Serial]
+			}
+			if d.IntN(30) == 0 || len(arrived) == 0 {
+				feed(t, &s.channel, written(&in.channel))
+			}
+		}
+		check.Equal(t, s.sizes, wantSizes)
+		for owner, want := range wantResults {
+			check.Equal(t, len(s.results[owner]), want)
+		}
+		check.True(t, s.giveUp() == 0 && s.unsettled.runs.last() == nil, "seed %d: it still has some", seed)
+	}
 }
 
 // brittle is a connection that breaks once it has written so many bytes.
@@ -218,7 +253,11 @@ func resume(t *testing.T, seed uint64) {
 	check.Equal(t, arrived.Len(), messages)
 	for n, got := range arrived.All() {
 		check.Equal(t, got, want[n])
-		check.Equal(t, s.records[n], RecordOf(&got, new([]byte)).Clone())
+		if record := RecordOf(&got, new([]byte)).Clone(); results[n] == (Result{}) {
+			check.Equal(t, s.sizes[n], record.Size())
+		} else {
+			check.Equal(t, s.records[n], record)
+		}
 		check.Equal(t, s.results[n], results[n:n+1])
 	}
 }

@@ -71,7 +71,7 @@ type Set struct {
 	Claim
 	onFree   func()
 	term     *transport.Term
-	held     [Count]atomic.Pointer[tenure]
+	held     [Count]tenure
 	leaving  []leaving // given up, and their entities have yet to stop
 	wantedAt uint64    // the version in which it last asked for more
 
@@ -92,8 +92,8 @@ type leaving struct {
 }
 
 type tenure struct {
-	lease *transport.Lease
-	since uint64 // the version of the claim that first held it
+	lease atomic.Pointer[transport.Lease] // nil while the shard is not held
+	since atomic.Uint64                   // the version of the claim that first held it; it only rises, and is set before the lease
 }
 
 // NewSet returns an empty one. onFree, which must not block, is called when it is worth taking another step.
@@ -104,8 +104,9 @@ func NewSet(node uint64, onFree func()) *Set {
 // Lease returns that under which a message may run, whose sender went by this version of the claim, or else nil.
 // If the shard has been away since, the sender's earlier messages have been given back, so this one must be too.
 func (s *Set) Lease(key string, version uint64) *transport.Lease {
-	if t := s.held[Of(key)].Load(); t != nil && version >= t.since {
-		return t.lease
+	t := &s.held[Of(key)]
+	if lease := t.lease.Load(); version >= t.since.Load() {
+		return lease
 	}
 	return nil
 }
@@ -176,7 +177,7 @@ func (s *Set) findExcepted(others []*Claim) {
 func (s *Set) giveUp(shards Bits) {
 	for shard := range shards.all {
 		s.Holds.remove(shard)
-		lease := s.held[shard].Swap(nil).lease
+		lease := s.held[shard].lease.Swap(nil)
 		lease.GiveUp()
 		s.leaving = append(s.leaving, leaving{shard: shard, lease: lease, since: time.Now()})
 	}
@@ -189,7 +190,8 @@ func (s *Set) take(shards Bits, v View) {
 	epoch := v.Epoch()
 	for shard := range shards.all {
 		s.Holds.Add(shard)
-		s.held[shard].Store(&tenure{transport.NewLease(epoch, v.Term, s.onFree), v.NextVersion})
+		s.held[shard].since.Store(v.NextVersion)
+		s.held[shard].lease.Store(transport.NewLease(epoch, v.Term, s.onFree))
 	}
 }
 

@@ -75,7 +75,7 @@ func (w *world) step(n *node) bool {
 		}
 	}
 	for shard := range taken.all {
-		lease := n.held[shard].Load().lease
+		lease := n.held[shard].lease.Load()
 		if lease.Epoch() <= w.epochs[shard] {
 			w.Fatalf("the epoch of shard %d went from %d to %d", shard, w.epochs[shard], lease.Epoch())
 		}
