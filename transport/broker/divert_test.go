@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strconv"
 	"strings"
@@ -339,7 +340,23 @@ type scan struct {
 
 func (s scan) amount() int64 { return s.N }
 
+// scanCodec is much quicker than JSON under the race detector.
+type scanCodec struct{}
+
+func (scanCodec) ContentType() string      { return "application/octet-stream" }
+func (scanCodec) Check(reflect.Type) error { return nil }
+
+func (scanCodec) Marshal(value any) ([]byte, error) {
+	s := value.(scan)
+	return append(binary.BigEndian.AppendUint64(nil, uint64(s.N)), s.Pages...), nil
+}
+
+func (scanCodec) Unmarshal(data []byte, pointer any) error {
+	*pointer.(*scan) = scan{int64(binary.BigEndian.Uint64(data)), string(data[8:])}
+	return nil
+}
+
 func (n till) withScans() till {
-	check.OK(n.t, actors.Register[scan](n.System, "scan", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[scan])))
+	check.OK(n.t, actors.Register[scan](n.System, "scan", actors.Via(n.bus), actors.Topic("sales"), actors.Key(keyOfSale[scan]), actors.WithCodec(scanCodec{})))
 	return n
 }

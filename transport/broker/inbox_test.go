@@ -46,7 +46,7 @@ func TestAnActorThatStartsDoesNotWaitBehindOneThatHasNot(t *testing.T) {
 	build := func(opts ...actors.SystemOption) till {
 		n := till{newSystem(t, opts...), t, s.open()}
 		check.OK(t, errors.Join(actors.Register[order](n.System, "order", actors.Via(n.bus)),
-			actors.Register[refund](n.System, "refund", actors.Via(n.bus)), actors.Register[scan](n.System, "scan", actors.Via(n.bus))))
+			actors.Register[refund](n.System, "refund", actors.Via(n.bus)), actors.Register[scan](n.System, "scan", actors.Via(n.bus), actors.WithCodec(scanCodec{}))))
 		return n
 	}
 	first, shop := build(actors.NodeName("n")), build()

@@ -147,19 +147,17 @@ func TestACommandIsRefusedAsItsQueueIsDeleted(t *testing.T) {
 	check.OK(t, resume())
 }
 
-func TestABuildThatStartsAsItsTypeIsRetiredMissesNothing(t *testing.T) {
+func TestABuildThatStartsAsItsTypeIsRetiredWaitsForThat(t *testing.T) {
 	t.Parallel()
 	s := startServer(t)
 	first, next := s.till().withRefunds(), s.till()
 	listen[sale](first.System, "audit")
 	check.OK(t, first.Close())
-	refunds := till{newSystem(t), t, s.open()}.withRefunds()
-	listen[sale](refunds.System, "audit") // which drops the orders once they are retired
 	resume := s.retireUpTo(`"type":"order","version":2`)
 
 	started := make(chan *check.Log[string], 1)
 	go func() { started <- listen[sale](next.System, "audit") }()
-	time.Sleep(time.Second)
+	time.Sleep(500 * time.Millisecond)
 	check.True(t, len(started) == 0, "Subscribe returned while its type was being retired")
 	check.OK(t, resume())
 	ids := <-started

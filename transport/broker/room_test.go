@@ -5,7 +5,6 @@ package broker_test
 import (
 	"context"
 	"errors"
-	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -18,23 +17,21 @@ import (
 
 func TestHealthNamesAQueueThatStuckMessagesHaveStopped(t *testing.T) {
 	t.Parallel()
-	for name, c := range map[string]struct{ capacity, count, size int }{
-		"the consumer is full": {10_000, 65, 1 << 20},
-		"the mailbox is full":  {5, 10, 0},
+	for name, c := range map[string]struct{ capacity, count int }{
+		"the consumer is full": {10_000, 300},
+		"the mailbox is full":  {5, 10},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			n := startServer(t).till().withScans()
+			n := startServer(t).tillOfKeys(false)
 			var isMended atomic.Bool
-			ref := check.Must(actors.Subscribe(n.System, "audit", func(context.Context, scan) error {
+			ref := check.Must(actors.Subscribe(n.System, "audit", func(context.Context, order) error {
 				if !isMended.Load() {
 					return errors.New("broken")
 				}
 				return nil
 			}, actors.WithMailbox(mailbox.Capacity(c.capacity)), actors.WithSupervisor(supervisor.Retry(1000, supervisor.Delays(time.Second)))))
-			for range c.count {
-				check.OK(t, actors.Publish(t.Context(), n.System, scan{Pages: strings.Repeat("x", c.size)}))
-			}
+			publishEach[order](n, -int64(c.count), 0)
 			check.Await(t, "Health", func() bool { return n.says("stuck") })
 			check.Is(t, n.Health(t.Context()), actors.ErrMailboxFull, actors.ErrWaiting)
 			check.Says(t, n.Health(t.Context()), `"audit"`)
