@@ -16,6 +16,7 @@ func (m *model) check(config *Config) {
 	for _, c := range m.everyone() {
 		c.checkCommands()
 		c.checkEvents()
+		c.checkFailures()
 		for _, route := range slices.Sorted(maps.Keys(c.routes)) {
 			c.require(slices.ContainsFunc(c.lines(), func(l *line) bool { return l.route == route }), "route %q is set, but nothing is on it", route)
 		}

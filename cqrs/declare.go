@@ -20,7 +20,7 @@ func Context(name string, parts ...Part) Declaration {
 }
 
 // Saga declares a saga, which listens for events and sends commands, and does nothing else.
-// It takes [Listens], [Sends], [Route], [Redelivery], [React], [Begin], [Continue] and [OnTimeout].
+// It takes [Listens], [Sends], [Route], [Redelivery], [React], [Begin], [Continue], [OnTimeout] and [OnFailure].
 func Saga(name string, parts ...Part) Declaration {
 	return func(m *model) { m.addMember(name, roleSaga, parts) }
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -74,6 +75,7 @@ type Engine struct {
 	records   []*kindRecord
 	timers    timers
 	putBacks  putBacks
+	unsent    sync.Map    // with no Store, the notice of each failed command that waits for it to be sent, by its Once
 	ready     atomic.Bool // Start has finished, so followers no longer changes
 
 	hasTimeouts bool // their type is registered
@@ -132,6 +134,12 @@ func (e *Engine) start() (err error) {
 		if err == nil {
 			err = t.register(e.sys, e.typeOptions(t)...)
 		}
+		if err == nil {
+			err = e.registerNotices(t)
+		}
+	}
+	if err == nil {
+		err = e.startReporter()
 	}
 	// These start paused, so nothing is sent or published before its receiver has recorded its type.
 	for _, start := range []func(*member) error{e.startProjections, e.startSaga, e.startCommands} {
@@ -198,10 +206,16 @@ func (e *Engine) startCommands(c *member) error {
 			if e.isForAnotherRoute(ctx, lines[route], command) {
 				return nil
 			}
-			return e.leaveForAnotherBuild(ctx, e.work(ctx, c, command, command, e.config.Commands, func(ctx context.Context, s *Scope) error {
-				return c.handlers[reflect.TypeOf(command)](ctx, s, command)
-			}))
-		}, append(c.routeOptions(lines[route]), actors.WithSupervisor(c.redelivery()))...)
+			handle := func() error {
+				return e.leaveForAnotherBuild(ctx, e.work(ctx, c, command, command, e.config.Commands, func(ctx context.Context, s *Scope) error {
+					return c.handlers[reflect.TypeOf(command)](ctx, s, command)
+				}))
+			}
+			if sc := e.sagaCommandOf(ctx, c, command); sc != nil {
+				return sc.run(ctx, handle)
+			}
+			return handle()
+		}, append(c.routeOptions(lines[route]), actors.WithSupervisor(e.reportLastFailure(c), c.redelivery()))...)
 		if err := keep(e, ref, err); err != nil {
 			return err
 		}

@@ -103,17 +103,19 @@ type node struct {
 }
 
 // open returns a system, with the database at where unless that is empty.
-func open(t *testing.T, where string) *node {
+func open(t *testing.T, where string) *node { return openWith(t, where, nil, nil) }
+
+func openWith(t *testing.T, where string, storeOptions []durable.Option, more []actors.SystemOption) *node {
 	n, opts := &node{t: t}, []actors.SystemOption{actors.WithLogger(slog.New(slog.DiscardHandler))}
 	if strings.HasPrefix(where, "postgres:") {
-		n.store = check.Must(postgres.Open(t.Context(), where))
+		n.store = check.Must(postgres.Open(t.Context(), where, storeOptions...))
 	} else if where != "" {
-		n.store = check.Must(sqlite.Open(t.Context(), where))
+		n.store = check.Must(sqlite.Open(t.Context(), where, storeOptions...))
 	}
 	if n.store != nil {
 		opts = append(opts, durable.WithStore(n.store))
 	}
-	n.sys = check.Must(actors.NewSystem(opts...))
+	n.sys = check.Must(actors.NewSystem(append(opts, more...)...))
 	t.Cleanup(func() { _ = n.stop() })
 	return n
 }

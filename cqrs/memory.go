@@ -86,7 +86,7 @@ func (m *memory) commit(ctx context.Context, c *journal.Commit) ([]*outgoing, er
 }
 
 func (m *memory) check(c *journal.Commit) (fresh []*journal.Append, repeat bool, err error) {
-	if e := m.engine; (len(c.Appends) > 0 || c.Saga != nil) && !e.config.OneNode && e.conn.IsClustered() { // it has joined since Start
+	if e := m.engine; (len(c.Appends) > 0 || c.Saga != nil && !c.IsFailure) && !e.config.OneNode && e.conn.IsClustered() { // it has joined since Start
 		return nil, false, sentinel.Invalidf("cqrs: %w", errUnsharedState)
 	}
 	m.mu.RLock()

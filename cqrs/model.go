@@ -105,7 +105,7 @@ func (m *model) newMember(name string, r role) *member {
 	return &member{
 		model: m, name: name, role: r, wait: time.Minute, attempts: 10, routes: map[string]RouteConfig{}, names: map[string]bool{},
 		handlers: map[reflect.Type]func(context.Context, *Scope, Message) error{}, aggregates: map[reflect.Type]*aggregate{},
-		saga: saga{reactions: map[reflect.Type]reaction{}, steps: map[reflect.Type]step{}},
+		saga: saga{reactions: map[reflect.Type]reaction{}, steps: map[reflect.Type]step{}, onFailure: map[reflect.Type]compensation{}},
 	}
 }
 

@@ -17,14 +17,16 @@ import (
 type saga struct {
 	reactions map[reflect.Type]reaction
 	onTimeout func(context.Context, *Scope, *journal.Saga, timeout) error
-	steps     map[reflect.Type]step // of Continue
+	onFailure map[reflect.Type]compensation // by the type of command
+	steps     map[reflect.Type]step         // of Continue
 	state     reflect.Type
 	begins    bool
 }
 
 type (
-	reaction func(context.Context, *Scope, *Event[Message]) error
-	step     func(ctx context.Context, instance any, e *Event[Message]) error
+	reaction     func(context.Context, *Scope, *Event[Message]) error
+	step         func(ctx context.Context, instance any, e *Event[Message]) error
+	compensation func(ctx context.Context, s *Scope, stored *journal.Saga, n notice, command Message) error
 )
 
 func (c *member) react(part string, typ reflect.Type, given bool, h reaction) {
@@ -66,7 +68,7 @@ func (i *Instance[S]) SetTimeout(name string, d time.Duration) { i.timeouts[name
 func (i *Instance[S]) CancelTimeout(name string) { i.timeouts[name] = -1 }
 
 // End deletes the state, and cancels the timeouts. Later events with its key are ignored
-// for as long as the store's InboxWindow.
+// for as long as the store's InboxWindow, and no [OnFailure] hears of its commands.
 func (i *Instance[S]) End() { i.ended = true }
 
 // Begin declares a saga's handler of an event that makes an instance, unless its key has one.
@@ -195,6 +197,9 @@ func runInstance[S any](s *Scope, stored *journal.Saga, key string, h func(*Inst
 		timeouts = append(timeouts, s.member.later(t, wait))
 	}
 	return s.stage(func(c *journal.Commit) error {
+		if !i.ended {
+			s.member.askForNotices(c.Messages, key)
+		}
 		c.Saga, c.Messages = stored, append(c.Messages, timeouts...)
 		return nil
 	})
@@ -218,6 +223,12 @@ func (e *Engine) startSaga(c *member) error {
 			return e.leaveForAnotherBuild(ctx, e.work(ctx, c, t, t, e.config.Events, func(ctx context.Context, s *Scope) error { return c.handleTimeout(ctx, s, t) }))
 		}, actors.WithMailbox(mailbox.OrderedBy(timeout.AggregateID)), actors.WithSupervisor(c.redelivery()), actors.Paused())
 		if err := keep(e, ref, err); err != nil {
+			return err
+		}
+		if err := e.recordSaga(c); err != nil {
+			return err
+		}
+		if err := e.startFailures(c); err != nil {
 			return err
 		}
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/mailroom/mailroom/internal/check"
 )
 
-var sagaCases = map[string]journalCase{"SagaState": sagaState, "SagaTimeouts": sagaTimeouts}
+var sagaCases = map[string]journalCase{"SagaState": sagaState, "SagaTimeouts": sagaTimeouts, "ReadSaga": readingASaga}
 
 type progress struct{ Steps int }
 

@@ -146,11 +146,14 @@ func (e *Engine) onceOf(ctx context.Context, msg Message, info actors.Message) s
 	if info.ID == "" {
 		return ""
 	}
-	source := "" // an ID that another program gave is unique only there
-	if info.Source != "" {
-		source = fmt.Sprintf("%q", info.Source)
+	return onceFor(actors.Self(ctx).Name(), e.sys.WireName(msg), msg.AggregateID(), info.Source, info.ID)
+}
+
+func onceFor(actor, wireName, aggregate, source, id string) string {
+	if source != "" { // an ID that another program gave is unique only there
+		source = fmt.Sprintf("%q", source)
 	}
-	return fmt.Sprintf("%s/%q/%q%s/%s", actors.Self(ctx).Name(), e.sys.WireName(msg), msg.AggregateID(), source, info.ID)
+	return fmt.Sprintf("%s/%q/%q%s/%s", actor, wireName, aggregate, source, id)
 }
 
 func (e *Engine) try(ctx context.Context, s *Scope, run func(*Scope) error) error {

@@ -20,6 +20,10 @@ type MessageType struct {
 	codec    transport.Codec // of its stored events, whatever carries it
 	register func(*actors.System, ...actors.TypeOption) error
 	decode   func([]byte) (Message, error)
+
+	// These are for the notices of a command; see noticeOf.
+	registerNotice func(*actors.System, ...actors.TypeOption) error
+	newNotice      func(notice) anyNotice
 }
 
 // Type describes T. The engine registers it under this wire name, with these
@@ -34,6 +38,10 @@ func Type[T Message](wireName string, opts ...actors.TypeOption) *MessageType {
 		err := t.codec.Unmarshal(body, &value)
 		return value, err
 	}
+	t.registerNotice = func(sys *actors.System, route ...actors.TypeOption) error {
+		return actors.Register[noticeOf[T]](sys, noticePrefix+wireName, append(route, actors.Key(noticeOf[T].AggregateID))...)
+	}
+	t.newNotice = func(n notice) anyNotice { return noticeOf[T]{n} }
 	return t
 }
 

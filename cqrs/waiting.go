@@ -52,14 +52,19 @@ func (e *Engine) leaveForAnotherBuild(ctx context.Context, err error) error {
 		lack, _ := errors.AsType[lackError](err)
 		receipt.LeaveToAnotherBuild(lack.what)
 	}
-	p, actor := &e.putBacks, actors.Self(ctx).Name()
+	e.putBacks.note(ctx, err)
+	return &scope.NotNow{Wait: offerEvery}
+}
+
+// note records why the handler that was given ctx puts its message back.
+func (p *putBacks) note(ctx context.Context, cause error) {
+	actor := actors.Self(ctx).Name()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.byActor == nil {
 		p.byActor = map[string]putBack{}
 	}
-	p.byActor[actor] = putBack{err, time.Now()}
-	return &scope.NotNow{Wait: offerEvery}
+	p.byActor[actor] = putBack{cause, time.Now()}
 }
 
 // recent returns the causes of the messages that still come back. A node is not told when another has handled one.

@@ -112,6 +112,8 @@ type Commit struct {
 	Appends  []*Append
 	Saga     *Saga
 	Messages []Message // not sent if there are Appends, and all are repeats
+	// IsFailure says that Saga is no state, but an ended instance that marks a command as failed for good.
+	IsFailure bool
 }
 
 // ConflictError says that an aggregate or saga has changed since it was loaded.
