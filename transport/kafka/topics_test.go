@@ -110,7 +110,7 @@ func aLetterBoxThatExpiresIsRefused(t *testing.T, s site) {
 func TestLettersOutliveCompaction(t *testing.T) {
 	t.Parallel()
 	s := kafkatest.Start(t)
-	check.OK(t, s.CreateTopic("mailroom.dead", 2, map[string]string{"cleanup.policy": "compact", "delete.retention.ms": "0"}))
+	check.OK(t, s.CreateTopic("mailroom.dead", 2, map[string]string{"cleanup.policy": "compact", "delete.retention.ms": "0", "min.insync.replicas": "2"}))
 	sys := start(t, siteOf(s), kafka.Config{})
 	check.Must(actors.Subscribe(sys, "log", func(context.Context, int) error { return supervisor.Permanent(errors.New("no")) }))
 	for n := range 6 {
