@@ -19,7 +19,8 @@ type claim struct {
 	isIdle    bool // its source holds nothing
 	isCareful bool // it looks at what is there before it takes any
 	firsts    []lineRow
-	scan      *scan // nil if it has no shards
+	isLoaded  []int64 // see [source.alreadyLoaded]
+	scan      *scan   // nil if it has no shards
 
 	// What came of it:
 	holds        []*hold
@@ -41,6 +42,9 @@ func newClaim(s *source, room int, isIdle bool) *claim {
 	if c.shards != 0 {
 		if !s.hasSuspects {
 			c.firsts = s.lines.take(room)
+		}
+		if s.set != nil {
+			c.isLoaded = s.alreadyLoaded(c.firsts)
 		}
 		c.scan = newScan(s.lines, len(c.firsts) < room && !s.hasSuspects)
 	}
@@ -146,15 +150,24 @@ func (t *txn) isFirstInLine(seqs []int64, queues []string) query {
 // lease stops at a batch's worth of bytes, so that a run of large bodies does not all come into memory.
 func (t *txn) lease(c *claim, picked query) {
 	fitting := sqlf(`SELECT seq FROM (SELECT seq, sum(size) OVER (ORDER BY priority, seq) - size AS ahead FROM (?) AS picked) AS sized WHERE ahead < ?`, picked, maxBatchBytes)
-	t.send(sqlf(`UPDATE @messages SET state = 2, lease = ?, holder = ?, written = 0 WHERE seq ? AND state + 0 BETWEEN 4 AND 6 AND ?
+	due, state := int64(0), sqlf(`CAST(NULL AS {bytes})`)
+	if set := c.source.set; set != nil {
+		due, state = -c.source.id, sqlf(`CASE WHEN seq NOT IN (?) THEN (SELECT entity FROM @entities AS e WHERE e.name || '' = ? AND e.key_hash = @messages.key_hash) END`,
+			t.store.selectNumbers(c.isLoaded), set.name)
+	}
+	t.send(sqlf(`UPDATE @messages SET state = 2, lease = ?, holder = ?, due = ?, written = 0 WHERE seq ? AND state + 0 BETWEEN 4 AND 6 AND ?
 		RETURNING seq, queue, priority, key_hash, ticket, created, {now}, attempts, crashes, envelope, body,
-		key_hash IS NOT NULL AND (SELECT 1 FROM @blocks AS b WHERE b.seq = @messages.seq) IS NOT NULL`,
-		t.claims.lease, t.claims.id, t.store.among(fitting), t.claims.isValid()), func(scan scanner) {
+		key_hash IS NOT NULL AND (SELECT 1 FROM @blocks AS b WHERE b.seq = @messages.seq) IS NOT NULL, ?`,
+		t.claims.lease, t.claims.id, due, t.store.among(fitting), t.claims.isValid(), state), func(scan scanner) {
 		h := &hold{source: c.source, fence: fence{lease: t.claims.lease}, suspect: c.hasSuspects && c.isCareful}
 		var key sql.NullInt64
 		var created, now micros
-		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body, &h.isBlocking)
+		var entity []byte
+		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body, &h.isBlocking, &entity)
 		h.key, h.accepted = key.Int64, c.source.clock.localTime(created, now)
+		if _, isLoaded := slices.BinarySearch(c.isLoaded, h.seq); h.isPipelined() && !isLoaded {
+			h.loaded = loadCell(entity)
+		}
 		c.holds, c.bytes = append(c.holds, h), c.bytes+len(h.body)
 	})
 }
@@ -208,7 +221,7 @@ func (c *claim) conclude(seen snapshot, now time.Time) {
 		switch {
 		case h.isSetAside:
 			h.leaveLine(false)
-		case s.keeper.hasLapsed():
+		case h.isPipelined() && !h.joinCell(), s.keeper.hasLapsed():
 			s.giveBack(h)
 		case !c.isCareful && c.intake.lacks(h.decode().GetEnvelope().GetType()):
 			s.isCareful = true // so that it is set aside next time
@@ -234,7 +247,7 @@ func (c *claim) endFirsts() {
 			ls.putBack(row)
 		default:
 			ls.reread(row.key)
-			ls.end(row.key)
+			ls.end(row.key, false)
 		}
 	}
 }

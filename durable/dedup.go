@@ -24,11 +24,11 @@ func (s *Store) dedupWindowOf(p *parcel, now micros) time.Duration {
 	if !p.isFuture() {
 		return s.dedupWindow
 	}
-	wait := min(max(p.due(now)-now, 0), century.Microseconds())
+	wait := min(p.waitAt(now), century.Microseconds())
 	return time.Duration(wait)*time.Microsecond + min(keepFor(p.stored), century)
 }
 
-// noteDropped reads the IDs of the rows that were repeats, or a null if no row was taken.
+// noteDropped reads the IDs of the rows that were repeats, or a null if the subscribers were not as guessed.
 func (t *txn) noteDropped(rows []row) func(scanner) {
 	var byID map[string]*parcel
 	return func(scan scanner) {
@@ -51,7 +51,10 @@ func (t *txn) noteDropped(rows []row) func(scanner) {
 func withoutRepeats(rows []row) []row {
 	isListed := map[string]bool{}
 	return slices.DeleteFunc(rows, func(r row) bool {
-		isRepeat := r.id != nil && isListed[string(r.id)]
+		if r.id == nil {
+			return false
+		}
+		isRepeat := isListed[string(r.id)]
 		isListed[string(r.id)], r.parcel.repeats = true, r.parcel.repeats || isRepeat
 		return isRepeat
 	})
@@ -62,7 +65,7 @@ func (t *txn) withoutSeen(rows []row) (kept []row) {
 	var ids [][]any
 	for _, r := range rows {
 		if r.id != nil {
-			ids = append(ids, []any{r.id, r.window.Microseconds(), r.ticket})
+			ids = append(ids, []any{r.id, r.window.Microseconds(), r.ticket, r.follows.seq, r.follows.lease})
 		}
 	}
 	if ids == nil {
@@ -70,7 +73,7 @@ func (t *txn) withoutSeen(rows []row) (kept []row) {
 	}
 	t.beImpatient()
 	isNew := map[string]bool{}
-	t.forRows([]column{{"id", blob}, {"keep", number}, {"ticket", blob}}, ids, recordIDs(`{rows}`, mayBeNew), nil, func(scan scanner) {
+	t.forRows([]column{{"id", blob}, {"keep", number}, {"ticket", blob}, {"seq", number}, {"lease", number}}, ids, recordIDs(`(SELECT *`+ifHeld+`) AS v`, mayBeNew), nil, func(scan scanner) {
 		var id []byte
 		scan(&id)
 		isNew[string(id)] = true

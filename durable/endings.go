@@ -43,7 +43,7 @@ func (t *txn) ended(e ending) {
 }
 
 // ifHeld picks those of some rows whose seq and lease are a row's, which it locks so that this lasts. It takes any that names no lease.
-const ifHeld = ` FROM {rows} WHERE v.lease = 0 OR v.lease = (SELECT m.lease FROM @messages AS m WHERE m.seq = v.seq {for update})`
+const ifHeld = ` FROM {rows} WHERE (v.lease = 0 OR v.lease = (SELECT m.lease FROM @messages AS m WHERE m.seq = v.seq {for update}))`
 
 // keepResults also forgets the IDs of the messages that failed. It passes over a row that has lost its lease, unless it names none.
 func (t *txn) keepResults(endings []ending) {
@@ -71,12 +71,12 @@ func (t *txn) keepResults(endings []ending) {
 	}
 }
 
-// cancel ends the rows that meet a condition, unless a handler has committed them, and reports whether there
+// cancel ends the rows that meet a condition, unless a handler has committed them or a durable entity has them, and reports whether there
 // were any. Their results are kept for so long or, if that is 0, for as long as each has asked.
 func (t *txn) cancel(condition query, keep time.Duration) bool {
 	var endings []ending
 	var seqs []int64
-	t.send(sqlf(`DELETE FROM @messages WHERE ? AND state <> 3 RETURNING seq, queue, ticket, attempts, envelope`, condition), func(scan scanner) {
+	t.send(sqlf(`DELETE FROM @messages WHERE ? AND state <> 3 AND (state <> 2 OR due >= 0) RETURNING seq, queue, ticket, attempts, envelope`, condition), func(scan scanner) {
 		e := ending{result: &wire.Ending{Cancelled: true}}
 		var seq int64
 		var envelope []byte

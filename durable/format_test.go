@@ -22,6 +22,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/durable"
+	"github.com/mailroom/mailroom/durable/entity"
 	"github.com/mailroom/mailroom/durable/postgres"
 	"github.com/mailroom/mailroom/durable/sqlite"
 	"github.com/mailroom/mailroom/internal/check"
@@ -46,7 +47,25 @@ type (
 	fixtureCount struct{ Item string }
 
 	fixtureCounter struct{}
+
+	fixtureStock struct{ Taken int }
+	fixtureTake  struct {
+		Item string
+		N    int
+	}
 )
+
+func (s *fixtureStock) take(ctx context.Context, c fixtureTake) (int, error) {
+	if s.Taken += c.N; c.N == 0 {
+		return s.Taken, entity.CancelReminder(ctx, "restock")
+	}
+	return s.Taken, entity.Remind(ctx, "restock", twoCenturies, c)
+}
+
+func hostStock(t *testing.T, s site) {
+	check.OK(t, actors.Register[fixtureTake](s.System, "take", actors.Via(s.store), actors.Key(func(c fixtureTake) string { return c.Item })))
+	check.Must(entity.Start(s.System, entity.Config{Name: "stock", Store: s.store}, entity.Respond((*fixtureStock).take)))
+}
 
 func (fixtureCounter) Receive(context.Context, fixtureCount) error { return nil }
 
@@ -88,6 +107,9 @@ func fillFixture(t *testing.T, where string) (version int) {
 	check.Must(actors.Entities(s.System, "counters", func(c fixtureCount) string { return c.Item },
 		func(context.Context, string) (fixtureCounter, error) { return fixtureCounter{}, nil }))
 
+	hostStock(t, s)
+	check.Must(actors.Request[int](ctx, s.System, fixtureTake{"kettles", 3}, actors.ID("take-1")))
+
 	retried := make(chan struct{})
 	check.Must(actors.Handle(s.System, "jobs", func(ctx context.Context, job fixtureJob) error {
 		switch {
@@ -101,7 +123,7 @@ func fillFixture(t *testing.T, where string) (version int) {
 		return ctx.Err()
 	}, actors.WithMailbox(mailbox.Priorities(3)), actors.WithSupervisor(supervisor.Retry(5, supervisor.Delays(time.Millisecond)))))
 	check.OK(t, actors.Send(ctx, s.System, fixtureJob{"dead"}, actors.ID("job-1"), actors.ByKey("dan"), actors.Header("tenant", "acme"), actors.Priority(3)))
-	waitUntil(t, "the dead letter", s.drained)
+	waitUntil(t, "the dead letter", func() bool { return check.Must(s.store.Queues(ctx))["handler:job"] == 0 })
 	check.OK(t, actors.Send(ctx, s.System, fixtureJob{"retried"}, actors.ID("job-2"), actors.ByKey("rae")))
 	<-retried
 	fillCQRSFixture(t, s)
@@ -143,9 +165,15 @@ type seenBy struct {
 	attempt               int
 }
 
-func checkFixture(t *testing.T, where string) {
+func checkFixture(t *testing.T, where string, version int) {
 	ctx := t.Context()
 	s, futures := openFixture(t, where)
+	if version >= 2 { // the repeat gets its reply, and the next command cancels the reminder
+		hostStock(t, s)
+		check.Equal(t, check.Must(actors.Request[int](ctx, s.System, fixtureTake{"kettles", 9}, actors.ID("take-1"))), 3)
+		check.Equal(t, check.Must(s.store.Queues(ctx))["handler:take"], 1)
+		check.Equal(t, check.Must(actors.Request[int](ctx, s.System, fixtureTake{"kettles", 0})), 3)
+	}
 	queuesAre := func(want map[string]int) {
 		t.Helper()
 		maps.Copy(want, fixtureTimeouts)
@@ -236,14 +264,14 @@ func addFixture(t *testing.T, version int, extension string, data []byte) {
 }
 
 // eachFixture fails if a version up to the current one, which where has, lacks its fixture.
-func eachFixture(t *testing.T, where, extension string, test func(t *testing.T, data []byte)) {
+func eachFixture(t *testing.T, where, extension string, test func(t *testing.T, version int, data []byte)) {
 	current := 0
 	check.OK(t, openSite(t, where).store.DB().QueryRowContext(t.Context(), `SELECT version FROM mailroom_schema`).Scan(&current))
 	for version := 1; version <= current; version++ {
 		t.Run(fmt.Sprint("v", version), func(t *testing.T) {
 			data, err := os.ReadFile(fmt.Sprintf("testdata/v%d.%s", version, extension))
 			check.OK(t, err)
-			test(t, data)
+			test(t, version, data)
 		})
 	}
 }
@@ -256,7 +284,7 @@ func checkNoTableIsEmpty(t *testing.T, db *sql.DB, query string) {
 	for table := range strings.FieldsSeq(names) {
 		rows := 0
 		check.OK(t, db.QueryRowContext(t.Context(), `SELECT count(*) FROM `+table).Scan(&rows))
-		isReserved := table == "mailroom_entities" || table == "mailroom_controls"
+		isReserved := table == "mailroom_controls"
 		check.True(t, rows > 0 || isReserved, "%s is empty", table)
 	}
 }
@@ -280,13 +308,13 @@ func TestStoredFormats(t *testing.T) {
 			version := fillFixture(t, scratch)
 			addFixture(t, version, "sqlite", check.Must(os.ReadFile(scratch)))
 		}
-		eachFixture(t, scratch, "sqlite", func(t *testing.T, data []byte) {
+		eachFixture(t, scratch, "sqlite", func(t *testing.T, version int, data []byte) {
 			path := filepath.Join(t.TempDir(), "store.db")
 			check.OK(t, os.WriteFile(path, data, 0o600))
 			db, _, err := sqlite.Connect(t.Context(), path)
 			check.OK(t, err)
 			checkNoTableIsEmpty(t, db, `SELECT group_concat(name, ' ') FROM sqlite_schema WHERE type = 'table'`)
-			checkFixture(t, path)
+			checkFixture(t, path, version)
 			check.Equal(t, sqliteLayout(t, path), sqliteLayout(t, scratch)) // or a change lacks its migration
 		})
 	})
@@ -299,14 +327,14 @@ func TestStoredFormats(t *testing.T) {
 			dump := check.Must(exec.CommandContext(t.Context(), "pg_dump", "--no-owner", "--no-privileges", "--column-inserts", scratch).Output())
 			addFixture(t, version, "sql", unportable.ReplaceAll(dump, nil))
 		}
-		eachFixture(t, scratch, "sql", func(t *testing.T, dump []byte) {
+		eachFixture(t, scratch, "sql", func(t *testing.T, version int, dump []byte) {
 			url := check.Must(server.NewDatabase())
 			conn := check.Must(pgx.Connect(t.Context(), url))
 			check.OK(t, errors.Join(check.Err(conn.Exec(t.Context(), string(dump))), conn.Close(t.Context())))
 			db, _, err := postgres.Connect(url)
 			check.OK(t, err)
 			checkNoTableIsEmpty(t, db, `SELECT string_agg(tablename, ' ') FROM pg_tables WHERE schemaname = 'public'`)
-			checkFixture(t, url)
+			checkFixture(t, url, version)
 		})
 	})
 }

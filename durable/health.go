@@ -29,7 +29,7 @@ func (s *Store) health(ctx context.Context) error {
 		return err
 	}
 	problems = append(problems, inLanes...)
-	stalled, err := s.relay.stalledRows(ctx)
+	stalled, err := s.stalledRows(ctx)
 	if err != nil {
 		return err
 	}

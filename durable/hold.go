@@ -18,7 +18,8 @@ type hold struct {
 	priority         int
 	key              int64 // its hash, or 0
 	ticket           []byte
-	isSetAside       bool // and so it is held no more
+	loaded           *cell // if it came with its entity's state
+	isSetAside       bool  // and so it is held no more
 	attempts         int
 	crashes          int
 	suspect          bool
@@ -31,9 +32,11 @@ type hold struct {
 
 	// Guarded by the keeper's lock:
 	held       transport.Held
-	isInLine   bool // its source's lines count it as running
-	isBlocking bool // the store has a block for it
-	reported   bool // its last outcome is on its way
+	cell       *cell   // of a durable entity; set before it is delivered
+	effect     *effect // of its latest run, if that has succeeded
+	isInLine   bool    // its source's lines count it as running
+	isBlocking bool    // the store has a block for it
+	reported   bool    // its last outcome is on its way
 	revoked    bool
 	gone       bool
 }
@@ -79,12 +82,21 @@ func (h *hold) message() *transport.Message {
 func (h *hold) report(o outcome) {
 	k := h.source.keeper
 	o.hold = h
+	var behind []transport.Held
 	k.mu.Lock()
 	if !h.gone && !h.reported {
-		k.outcomes, h.reported = append(k.outcomes, o), true
+		if o.ending != nil && o.ending.forget == nil && h.effect != nil {
+			if o.effect = h.effect; o.effect.isChanged {
+				h.cell.record = o.effect.record
+			}
+		}
+		if k.outcomes, h.reported = append(k.outcomes, o), true; o.ending == nil {
+			behind = h.cutLine()
+		}
 	}
 	k.mu.Unlock()
 	k.poke()
+	revokeAll(behind)
 }
 
 // Instant says that Settle only queues the outcome. The next row of its key starts once that is committed.
@@ -96,12 +108,14 @@ func (h *hold) Settle(_ context.Context, r transport.Result) error {
 }
 
 func (h *hold) endingOf(r transport.Result) *ending {
-	e := &ending{fence: h.fence, queue: h.queue, ticket: h.ticket}
+	e := &ending{fence: h.fence, queue: h.queue}
 	if r.Err != nil {
 		e.forget = identity(e.queue, h.stored.GetEnvelope())
 	}
-	if h.ticket != nil {
-		e.keepFor = keepFor(h.stored)
+	if len(h.ticket) == resultTicketSize {
+		if e.ticket, e.keepFor = h.ticket, keepFor(h.stored); h.source.set != nil && h.stored.GetHasOwnId() {
+			e.keepFor = max(e.keepFor, h.source.keeper.store.dedupWindow) // for a repeat
+		}
 		e.result = &wire.Ending{Error: wire.ErrorOf(r.Err), Reply: wire.ReplyOf(r.Reply), Attempts: uint32(h.attempts + 1)}
 		if r.Err != nil {
 			e.result.Node = r.Err.Node
@@ -134,7 +148,7 @@ func (h *hold) leaveLine(isDone bool) {
 		if h.isInLine = false; !isDone && h.source.serving.hasKey(h.key) {
 			ls.reread(h.key)
 		}
-		ls.end(h.key)
+		ls.end(h.key, isDone)
 	}
 }
 
@@ -145,6 +159,7 @@ func (h *hold) drop() {
 	}
 	s := h.source
 	h.leaveLine(false)
+	h.leaveCell()
 	h.gone, s.bytes = true, s.bytes-len(h.body)
 	if delete(s.holds, h.seq); len(s.holds) == 0 {
 		if s.alone || s.hasSuspects {

@@ -26,8 +26,8 @@ func (s *Store) inspect(ctx context.Context) (any, error) {
 		})
 	}
 	// A send that is awaited has a ticket too, and only its envelope tells it from a future.
-	err = errors.Join(err, s.read(ctx, `SELECT count(*) FROM @messages WHERE ticket IS NOT NULL`, nil, func(scan scanner) { scan(&report.Pending) }),
-		s.read(ctx, `SELECT state, attempts, due, envelope FROM @messages WHERE ticket IS NOT NULL ORDER BY due, seq LIMIT ?`, []any{inspect.MaxListed}, func(scan scanner) {
+	err = errors.Join(err, s.read(ctx, `SELECT count(*) FROM @messages WHERE ticket IS NOT NULL AND length(ticket) = 20`, nil, func(scan scanner) { scan(&report.Pending) }),
+		s.read(ctx, `SELECT state, attempts, due, envelope FROM @messages WHERE ticket IS NOT NULL AND length(ticket) = 20 ORDER BY due, seq LIMIT ?`, []any{inspect.MaxListed}, func(scan scanner) {
 			var p progress
 			var envelope []byte
 			scan(&p.state, &p.attempts, &p.due, &envelope)

@@ -15,8 +15,8 @@ import (
 
 // Journal is the store as package cqrs uses it. It fails unless the store is sys's.
 func (s *Store) Journal(sys *actors.System) (journal.Journal, error) {
-	if a := s.attach.Load(); a == nil || a.sys != sys {
-		return nil, invalidf("it is not this system's; give durable.WithStore to actors.NewSystem")
+	if err := s.checkSystem(sys); err != nil {
+		return nil, err
 	}
 	return sqlJournal{s}, nil
 }

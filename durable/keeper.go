@@ -189,8 +189,8 @@ func (s *Store) do(ctx context.Context, work func(*txn)) error {
 }
 
 func (s *Store) write(ctx context.Context, w *write) error {
-	if txOf(ctx, s) != nil {
-		return invalidf("this call cannot be part of a handler's transaction; make it after the handler has returned")
+	if txOf(ctx, s) != nil || commandOf(ctx, s) != nil {
+		return invalidf("this call cannot be part of a handler's commit; make it after the handler has returned")
 	}
 	return s.keeper.commit(ctx, w)
 }

@@ -28,13 +28,15 @@ type lineRow struct {
 	key int64
 }
 
-// line is the rows of one key. They run one at a time, in the order of their seq.
+// line is the rows of one key. They run in the order of their seq.
 type line struct {
-	key     int64
-	rows    []place
-	unread  int64 // unless 0, the store may have more from this seq on; rows has all before it
-	running int
-	index   int // in the heap, or -1
+	key      int64
+	rows     []place
+	unread   int64 // unless 0, the store may have more from this seq on; rows has all before it
+	running  int
+	mayRun   int // at once
+	priority int // of the last that it gave
+	index    int // in the heap, or -1
 }
 
 // lines is the order of the keys that one consumer owns. It is only what the store has said, so it can be dropped and read again.
@@ -43,13 +45,16 @@ type lines struct {
 	byKey  map[int64]*line
 	next   lineHeap // those whose first row can run
 	toRead map[int64]*line
+	mayRun int // rows of one key at once, at most
 
 	cursor     int64 // every row up to this seq has been added, but for those that since could not see
 	since      snapshot
 	sweptSince snapshot // of the blocks that had ended
 }
 
-func newLines() *lines { return &lines{byKey: map[int64]*line{}, toRead: map[int64]*line{}} }
+func newLines(mayRun int) *lines {
+	return &lines{byKey: map[int64]*line{}, toRead: map[int64]*line{}, mayRun: mayRun}
+}
 
 func (ls *lines) isFull() bool { return len(ls.byKey) >= maxLines }
 
@@ -60,11 +65,12 @@ func (ls *lines) depth() int { return min(max(maxPlaces/(len(ls.byKey)+1), 2), m
 func (ls *lines) change(key int64, edit func(*line)) {
 	l := ls.byKey[key]
 	if l == nil {
-		l = &line{key: key, index: -1}
+		l = &line{key: key, mayRun: ls.mayRun, index: -1}
 		ls.byKey[key] = l
 	}
 	edit(l)
-	switch canRun := len(l.rows) > 0 && l.running == 0; {
+	// A claim may be cut short by priority, and must then still have the first rows of each line.
+	switch canRun := len(l.rows) > 0 && (l.running == 0 || l.running < l.mayRun && l.rows[0].priority >= l.priority); {
 	case canRun && l.index < 0:
 		heap.Push(&ls.next, l)
 	case canRun:
@@ -106,18 +112,28 @@ func (ls *lines) fill(key int64, rows []place, limit int) {
 }
 
 // reread forgets a line's rows, since another transaction has changed it.
-func (ls *lines) reread(key int64) { ls.change(key, func(l *line) { l.rows, l.unread = nil, 1 }) }
+func (ls *lines) reread(key int64) {
+	ls.change(key, func(l *line) { l.rows, l.unread, l.mayRun = nil, 1, 1 })
+}
 
-// start counts a row of a key as running, and end undoes that.
+// start counts a row of a key as running.
 func (ls *lines) start(key int64) { ls.change(key, func(l *line) { l.running++ }) }
-func (ls *lines) end(key int64)   { ls.change(key, func(l *line) { l.running-- }) }
+
+// end undoes that. Each row that is done lets one more of its key run at once.
+func (ls *lines) end(key int64, isDone bool) {
+	ls.change(key, func(l *line) {
+		if l.running--; isDone {
+			l.mayRun = min(l.mayRun+1, ls.mayRun)
+		}
+	})
+}
 
 // take starts up to so many rows, the most urgent first.
 func (ls *lines) take(limit int) (rows []lineRow) {
 	for len(rows) < limit && len(ls.next) > 0 {
 		ls.change(ls.next[0].key, func(l *line) {
 			rows = append(rows, lineRow{l.rows[0], l.key})
-			l.rows = l.rows[1:]
+			l.priority, l.rows = l.rows[0].priority, l.rows[1:]
 			l.running++
 		})
 	}
@@ -127,7 +143,7 @@ func (ls *lines) take(limit int) (rows []lineRow) {
 // putBack undoes take for a row that was not leased.
 func (ls *lines) putBack(t lineRow) {
 	ls.add(t)
-	ls.end(t.key)
+	ls.end(t.key, false)
 }
 
 // soon returns up to so many of the rows that take would give early.

@@ -68,6 +68,9 @@ func (l *listener) consume(queue string, in *intake) {
 	s := &source{wanted: []string{queue}, intake: in, base: 2 * min(e.AtOnce, maxAhead), most: e.Prefetch}
 	if e.Keyed {
 		s.tenure = &tenure{name: e.Name, entities: l.consumer, onFree: k.wantSync}
+		if set, isDurable := l.store.entitySets.Load(e.Name); isDurable {
+			s.set, s.cells = set.(*entitySet), map[int64]*cell{} //nolint:forcetypeassert // it holds nothing else
+		}
 	} else {
 		s.isFallback = e.General && e.Kind == transport.Handler
 	}

@@ -2,6 +2,7 @@ package durable
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -159,7 +160,9 @@ func (t *txn) raiseGeneration(s session) pass {
 	next := pass{s.id, randomID()}
 	t.lock(sessionLock(s.id))
 	t.run(`UPDATE @sessions SET generation = ? WHERE id = ? AND generation > 0`, next.generation, s.id)
-	t.putBack(sqlf(`holder = ? AND holder <> 0 AND lease ?`, s.id, t.store.amongNumbers(s.doubtful)), sqlf(released))
+	doubtful := sqlf(`holder = ? AND holder <> 0 AND lease ?`, s.id, t.store.amongNumbers(s.doubtful))
+	t.returnToLine(sqlf(`? AND due < 0 AND key_hash + 0 > 0`, doubtful), 0)
+	t.putBack(doubtful, sqlf(released))
 	return next
 }
 
@@ -276,6 +279,9 @@ func (s *source) describe() *wire.Member {
 	m := &wire.Member{Queues: s.wanted, Leaving: s.closed || s.keeper.draining || s.givesWay()}
 	if s.intake != nil {
 		m.Types = s.intake.types
+	}
+	for revision := 1; s.set != nil && revision <= s.set.revision; revision++ { // so that the build which reads the most owns the keys
+		m.Types = append(m.Types, fmt.Sprint("revision ", revision))
 	}
 	if s.tenure != nil {
 		m.Entities, m.AskedMicros = s.tenure.name, s.tenure.asked

@@ -50,19 +50,28 @@ func (s *Store) prepareForOutbox(ctx context.Context, kind transport.Kind, msg a
 	if err != nil {
 		return err
 	}
-	return a.conn.Prepare(ctx, msg, opts, func(ctx context.Context, m transport.Message, to transport.Address, via transport.Transport) (err error) {
-		if m.Want != transport.Nothing {
-			return errAwaitedInTx
-		} else if to.Kind = kind; kind == transport.Handler && to.Name != "" {
-			return invalidf("OnlyFor: only a Publish can take it")
-		}
-		if m.Payload, err = a.conn.Encode(m.Value, true); err != nil {
+	return a.conn.Prepare(ctx, msg, opts, func(ctx context.Context, m transport.Message, to transport.Address, via transport.Transport) error {
+		to.Kind = kind
+		p, err := s.parcelForOutbox(&m, to)
+		if err != nil {
 			return err
 		}
-		p := newParcel(&m, to)
-		p.stored.Recipients = s.recipientsFor(a, m.Value, to)
 		return keep(ctx, p, via != nil)
 	})
+}
+
+func (s *Store) parcelForOutbox(m *transport.Message, to transport.Address) (_ *parcel, err error) {
+	a := s.attach.Load()
+	if m.Want != transport.Nothing {
+		return nil, errAwaitedInTx
+	} else if to.Kind == transport.Handler && to.Name != "" {
+		return nil, invalidf("OnlyFor: only a Publish can take it")
+	} else if m.Payload, err = a.conn.Encode(m.Value, true); err != nil {
+		return nil, err
+	}
+	p := newParcel(m, to)
+	p.stored.Recipients = s.recipientsFor(a, m.Value, to)
+	return p, nil
 }
 
 // stage is a stored send or future that joins a handler's transaction. It needs no

@@ -1,6 +1,7 @@
 package durable
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -12,6 +13,7 @@ type outcome struct {
 	hold   *hold
 	ending *ending // if it is done with
 	next   []row   // which then take its place
+	effect *effect // of a durable entity's command that has succeeded
 
 	deferred bool
 	wait     time.Duration // before its retry
@@ -24,7 +26,7 @@ type outcome struct {
 func (t *txn) record(outcomes []outcome) map[fence]bool {
 	var endings []ending
 	var next []row
-	var releases []fence
+	var releases, returns []fence
 	for _, o := range outcomes {
 		switch h := o.hold; {
 		case o.ending != nil:
@@ -32,6 +34,8 @@ func (t *txn) record(outcomes []outcome) map[fence]bool {
 		case o.deferred:
 			t.timers = true
 			t.putBack(t.store.areHeld(h.fence), sqlf(`state = 1, attempts = ?, crashes = 0, due = {now} + ?`, o.attempts, o.wait.Microseconds()))
+		case h.isPipelined() && o.newKey == "":
+			returns = append(returns, h.fence)
 		default:
 			if o.newKey != "" {
 				t.rekey(h, o.newKey)
@@ -43,7 +47,12 @@ func (t *txn) record(outcomes []outcome) map[fence]bool {
 	if releases != nil {
 		t.putBack(t.store.areHeld(releases...), sqlf(released))
 	}
-	t.addSuccessors(next)
+	if returns != nil {
+		t.returnToLine(t.store.areHeld(returns...), 0)
+	}
+	slices.SortStableFunc(next, func(a, b row) int { return cmp.Compare(a.follows.seq, b.follows.seq) })
+	t.addRows(next, false)
+	t.applyEffects(outcomes)
 	return t.finish(endings)
 }
 

@@ -33,6 +33,8 @@ type parcel struct {
 	wait     time.Duration // until it is due, or else
 	at       time.Time     // when
 
+	reminder []byte // its ticket, if it is one
+
 	tickets [][]byte // set by insert: under which its results will be kept
 	reached int      // set by insert: the queues that it is for
 	repeats bool     // set by insert: an earlier message had its ID
@@ -43,6 +45,7 @@ func newParcel(m *transport.Message, to transport.Address) *parcel {
 		stored: &wire.Stored{Envelope: wire.EnvelopeOf(m), Target: wire.TargetOf(&to), Attempts: uint32(m.Retry.Attempts), WaitNanos: int64(m.Retry.Wait)},
 		body:   m.Body, hasOwnID: m.GivenID != "", dedup: m.GivenID != "" && !m.Repeat, at: m.At,
 	}
+	p.stored.HasOwnId = p.hasOwnID
 	e := p.stored.Envelope
 	e.Id, e.Origin, e.Redelivered, e.NanosLeft = []byte(m.ID()), "", m.Repeat, int64(m.TimeLimit)
 	if !m.Deadline.IsZero() {
@@ -54,19 +57,17 @@ func newParcel(m *transport.Message, to transport.Address) *parcel {
 	return p
 }
 
-// due returns when the parcel joins its queue, or 0 for now.
-func (p *parcel) due(now micros) micros {
-	due := after(now, p.wait)
-	if !p.at.IsZero() {
-		due = p.at.UnixMicro()
+// waitAt returns how long after now it joins its queue. It needs the store's time only if needsClock.
+func (p *parcel) waitAt(now micros) micros {
+	if p.needsClock() {
+		return max(p.at.UnixMicro()-now, 0)
 	}
-	if due <= now {
-		return 0
-	}
-	return due
+	return max(p.wait.Microseconds(), 0)
 }
 
-func (p *parcel) isForLater() bool { return p.wait > 0 || !p.at.IsZero() }
+func (p *parcel) needsClock() bool { return !p.at.IsZero() }
+
+func (p *parcel) isForLater() bool { return p.wait > 0 || p.needsClock() }
 
 // mayReuseID reports whether an earlier message could have had its ID.
 func (p *parcel) mayReuseID() bool { return p.hasOwnID || p.stored.GetEnvelope().GetRedelivered() }

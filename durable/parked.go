@@ -24,6 +24,7 @@ func (s letters) Park(ctx context.Context, l actors.DeadLetter) (bool, error) {
 	if l.To.Kind == transport.Handler {
 		queue = handlerPrefix + payload.Type
 	}
+	s.keeper.cutAtPark(hashKey([]byte(l.Key)), l.ID)
 	cause, held := a.conn.Types().EncodeError(l.Err), false
 	result := &wire.Ending{Error: wire.ErrorOf(cause), Node: cause.Node, Attempts: uint32(l.Attempts)}
 	err = s.put(ctx, []actors.DeadLetter{l}, func(t *txn) {

@@ -6,10 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
-	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -36,19 +33,10 @@ type relay struct {
 
 	claiming, toBrokers       context.Context
 	stopClaiming, stopBrokers context.CancelFunc
-
-	mu      sync.Mutex
-	stalled map[string]stalledRow // the latest of each type, in each queue
-}
-
-// stalledRow is a row that the relay could not forward, and will try again.
-type stalledRow struct {
-	seq   int64
-	cause error
 }
 
 func newRelay(s *Store) *relay {
-	r := &relay{store: s, stalled: map[string]stalledRow{}}
+	r := &relay{store: s}
 	r.lanes.relay, r.lanes.open, r.lanes.done = r, map[string]*source{}, make(chan struct{})
 	r.claiming, r.stopClaiming = context.WithCancel(s.ctx)
 	r.toBrokers, r.stopBrokers = context.WithCancel(s.ctx)
@@ -221,32 +209,7 @@ func (r *relay) noteStall(c *consignment, err error) {
 	default:
 		return
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.stalled[c.m.Type+"\x00"+c.queue] = stalledRow{c.seq, err}
-}
-
-// stalledRows returns the causes of the stalled rows that no node has relayed since.
-func (r *relay) stalledRows(ctx context.Context) (causes []error, err error) {
-	r.mu.Lock()
-	stalled := maps.Clone(r.stalled)
-	r.mu.Unlock()
-	for _, key := range slices.Sorted(maps.Keys(stalled)) {
-		row, remains := stalled[key], false
-		err := r.store.read(ctx, `SELECT 1 FROM @messages WHERE seq = ?`, []any{row.seq}, func(scanner) { remains = true })
-		if err != nil {
-			return nil, err
-		} else if remains {
-			causes = append(causes, row.cause)
-			continue
-		}
-		r.mu.Lock()
-		if r.stalled[key].seq == row.seq {
-			delete(r.stalled, key)
-		}
-		r.mu.Unlock()
-	}
-	return causes, nil
+	r.store.stalls.note(c.m.Type+"\x00"+c.queue, c.seq, err)
 }
 
 // deadLetter stores one, with the bytes that were written. If that fails, the row stays.

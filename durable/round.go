@@ -172,9 +172,10 @@ func (k *keeper) execute(t *txn, p *plan) {
 		}
 	}
 	t.own, t.claims, t.others = p.own, p.claimant, p.announces
-	t.findSubscribers(parcels)
+	sends := sendsOf(p.outcomes)
+	t.findSubscribers(parcels, sends)
 	isDue := false
-	if needsClock := hasChores || slices.ContainsFunc(parcels, (*parcel).isForLater); p.isDue || p.look && needsClock {
+	if needsClock := hasChores || slices.ContainsFunc(slices.Concat(parcels, sends), (*parcel).needsClock); p.isDue || p.look && needsClock {
 		o := t.lookAhead(k.timers)
 		t.flush()
 		isDue = o.next() <= t.now

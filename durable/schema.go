@@ -87,7 +87,8 @@ func (t *txn) migrateToVersion2() {
 		`CREATE TABLE @sessions (id BIGINT PRIMARY KEY, generation BIGINT NOT NULL, expires BIGINT NOT NULL)`,
 		`CREATE TABLE @members (id BIGINT PRIMARY KEY, session BIGINT NOT NULL, shards BIGINT NOT NULL, member {bytes} NOT NULL)`,
 		`CREATE TABLE @blocks (seq BIGINT PRIMARY KEY, queue TEXT NOT NULL, key_hash BIGINT NOT NULL, state INTEGER NOT NULL, written BIGINT NOT NULL DEFAULT 0)`,
-		`CREATE TABLE @entities (name TEXT NOT NULL, key_digest {bytes} NOT NULL, version BIGINT NOT NULL, entity {bytes} NOT NULL, PRIMARY KEY (name, key_digest))`,
+		`CREATE TABLE @entities (key_hash BIGINT NOT NULL, name TEXT NOT NULL, entity_key {bytes} NOT NULL, entity {bytes} NOT NULL, PRIMARY KEY (key_hash, name))`,
+		`CREATE INDEX @entities_key ON @entities (name, entity_key)`,
 		`CREATE TABLE @controls (name TEXT PRIMARY KEY, version BIGINT NOT NULL, control {bytes})`,
 	)
 	t.convertMessages()

@@ -61,19 +61,26 @@ func (t *txn) endSession(id int64, isOwn bool) {
 	held := sqlf(`holder = ? AND holder <> 0`, id)
 	t.blockHeld(held)
 	var settled []ending
-	var lost []int64
-	t.send(sqlf(`SELECT seq, lease, state, queue, ticket, CASE WHEN state = 3 THEN envelope END FROM @messages WHERE ? {skip locked}`, held), func(scan scanner) {
+	var lost, behind []int64
+	hasFirst := map[[2]int64]bool{} // by the source and key of a durable entity's rows
+	t.send(sqlf(`SELECT seq, lease, state, queue, due, coalesce(key_hash, 0), ticket, CASE WHEN state = 3 THEN envelope END
+		FROM @messages WHERE ? ORDER BY seq + 0 {skip locked}`, held), func(scan scanner) {
 		e, state, envelope := ending{result: new(wire.Ending), mayBlock: true}, 0, []byte(nil)
-		if scan(&e.seq, &e.lease, &state, &e.queue, &e.ticket, &envelope); state == committed {
+		var line [2]int64
+		switch scan(&e.seq, &e.lease, &state, &e.queue, &line[0], &line[1], &e.ticket, &envelope); {
+		case state == committed:
 			e.keepFor = keepFor(decodeStored(envelope))
 			settled = append(settled, e)
-		} else {
-			lost = append(lost, e.seq)
+		case hasFirst[line]:
+			behind = append(behind, e.seq)
+		default:
+			hasFirst[line], lost = line[0] < 0 && line[1] != 0, append(lost, e.seq)
 			t.touch(e.queue)
 		}
 	})
 	t.flush()
 	t.finish(settled)
+	t.returnToLine(sqlf(`seq ?`, t.store.amongNumbers(behind)), 1)
 	// Most deaths are no message's fault, so it takes two to make a suspect.
 	t.putBack(sqlf(`seq ?`, t.store.amongNumbers(lost)), sqlf(`state = CASE WHEN crashes > 0 THEN 5 ELSE 4 END, crashes = crashes + 1`))
 	t.send(sqlf(`DELETE FROM @sessions WHERE id = ? AND NOT EXISTS (SELECT 1 FROM @messages WHERE ?)`, id, held), nil)

@@ -46,7 +46,7 @@ func (k *keeper) writeBeside() {
 		var last *txn
 		err = k.transact(&w, func(t *txn) {
 			t.own = p.own
-			t.findSubscribers(p.parcels())
+			t.findSubscribers(p.parcels(), nil)
 			t.insertSends(p.parcels())
 			last = t
 		})

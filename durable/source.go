@@ -26,10 +26,11 @@ type source struct {
 	id         int64
 	wanted     []string // its queues
 	base       int
-	most       int     // 0 unless Prefetch is set
-	tenure     *tenure // of an Entities
-	intake     *intake // of a queue that can hold several types
-	isFallback bool    // it claims nothing while the queue has another source here
+	most       int        // 0 unless Prefetch is set
+	tenure     *tenure    // of an Entities
+	set        *entitySet // if that is durable
+	intake     *intake    // of a queue that can hold several types
+	isFallback bool       // it claims nothing while the queue has another source here
 	deliver    func(context.Context, *hold) (transport.Held, error)
 
 	// As the store has recorded it:
@@ -39,6 +40,8 @@ type source struct {
 	serving  shardSet // those of them whose rows it leases
 
 	lines       *lines
+	cells       map[int64]*cell
+	emptied     []int64 // keys whose cells may have no holds
 	fronts      fronts
 	mayHave     cause
 	isCareful   bool // its next claim is
@@ -118,12 +121,20 @@ func (s *source) serve(shards shardSet, queues []string) {
 
 // forget drops all that it has read of the store.
 func (s *source) forget() {
-	s.lines, s.fronts, s.mayHave = newLines(), fronts{}, readyRows|keyedRows|endedBlocks
+	s.lines, s.fronts, s.mayHave = newLines(s.mayRun()), fronts{}, readyRows|keyedRows|endedBlocks
 	for _, h := range s.holds {
 		if h.isInLine {
 			s.lines.start(h.key)
 		}
 	}
+}
+
+// mayRun returns how many rows of one key it leases at once. A key that is stuck must leave room for others.
+func (s *source) mayRun() int {
+	if s.set == nil {
+		return 1
+	}
+	return min(max(cmp.Or(s.most, s.base)/16, 1), maxRun)
 }
 
 func (s *source) busyShards() (busy shardSet) {
@@ -190,6 +201,7 @@ func (s *source) prepare(p *plan, now time.Time) *claim {
 		}
 		s.settled, s.windowEnd = 0, now.Add(paceWindow)
 	}
+	s.dropEmptyCells()
 	leaving := 0
 	for _, o := range p.outcomes {
 		if o.hold.source == s && !o.hold.gone {
@@ -249,7 +261,7 @@ func (s *source) pump() {
 	defer k.mu.Unlock()
 	for len(s.inbound) > 0 {
 		h := s.inbound[0]
-		if s.inbound[0], s.inbound = nil, s.inbound[1:]; h.gone {
+		if s.inbound[0], s.inbound = nil, s.inbound[1:]; h.gone || h.reported {
 			continue
 		}
 		closed := s.closed

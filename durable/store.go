@@ -90,6 +90,8 @@ type Store struct {
 	relay       *relay
 	aliases     sync.Map // of each registered type, by its wire name
 	subscribers sync.Map // the queues of each type that it has published, as last read
+	entitySets  sync.Map // by name, while they start
+	stalls      stalls
 	attach      atomic.Pointer[attachment]
 	turn        chan struct{} // to write, if the database has one writer
 	handlers    chan struct{} // a place for each transaction that runs user code; nil if the pool has no limit
@@ -181,6 +183,13 @@ func (s *Store) system() (*attachment, error) {
 		return a, nil
 	}
 	return nil, invalidf("it has no system; give durable.WithStore to actors.NewSystem")
+}
+
+func (s *Store) checkSystem(sys *actors.System) error {
+	if a := s.attach.Load(); a == nil || a.sys != sys {
+		return invalidf("it is not this system's; give durable.WithStore to actors.NewSystem")
+	}
+	return nil
 }
 
 // DB returns the database, for your own tables and transactions.

@@ -12,9 +12,15 @@ import (
 // subscribedQueues is a query for those that collect a type.
 const subscribedQueues = `SELECT '` + subscriptionPrefix + `' || name FROM @subscriptions WHERE type = ?`
 
-// findSubscribers sets those of the published types.
-func (t *txn) findSubscribers(parcels []*parcel) {
+// findSubscribers sets those of the published types. It does not guess for parcels that go with an outcome, which cannot try again.
+func (t *txn) findSubscribers(parcels, withOutcomes []*parcel) {
 	isRemembered := t.isPipelined()
+	for _, p := range withOutcomes {
+		p.queues(func(typ string) []string {
+			t.subscribers[typ], isRemembered = nil, false
+			return nil
+		})
+	}
 	for _, p := range parcels {
 		queues := p.queues(func(typ string) []string {
 			known, _ := t.store.subscribers.Load(typ)

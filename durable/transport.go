@@ -69,10 +69,12 @@ func (s *sending) Accepted(ctx context.Context, _ time.Duration) error {
 	return s.store.put(ctx, s.parcel)
 }
 
-// put commits a parcel, or makes it part of the handler's transaction.
+// put commits a parcel, or makes it part of the handler's commit.
 func (s *Store) put(ctx context.Context, p *parcel) error {
 	if tx := txOf(ctx, s); tx != nil {
 		return s.stage(ctx, tx.Tx, p)
+	} else if c := commandOf(ctx, s); c != nil {
+		return c.add(p)
 	}
 	err := s.keeper.commit(ctx, &write{parcel: p})
 	if err == nil && p.reached == 0 {

@@ -255,6 +255,18 @@ func (c *Context) Waiting(holders func() []scope.Host) (over func()) {
 // Original implements [scope.Origin].
 func (c *Context) Original() (any, bool) { return c.Actor.Original(c) }
 
+// Noted returns what is in the Note, or nil. c may be nil.
+func (c *Context) Noted() any {
+	if c != nil {
+		if note := c.note.Load(); note != nil {
+			if value := note.Load(); value != nil {
+				return *value
+			}
+		}
+	}
+	return nil
+}
+
 // Note implements [scope.Host].
 func (c *Context) Note() *atomic.Pointer[any] {
 	if c.note.Load() == nil {

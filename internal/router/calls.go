@@ -22,6 +22,8 @@ func Send[T any](ctx context.Context, sys *System, to *Actor, msg T, opts []Send
 	var s sending
 	if err := s.begin(ctx, sys, opts); err != nil {
 		return err
+	} else if g := s.gate(); g != nil {
+		return g.take(ctx, sys, transport.Handler, to, msg, opts)
 	}
 	return sendToOne(ctx, &s, to, msg, new(leg))
 }
@@ -31,6 +33,8 @@ func Request[R, Q any](ctx context.Context, sys *System, to *Actor, req Q, opts 
 	var s sending
 	if err := s.begin(ctx, sys, opts); err != nil {
 		return zero, err
+	} else if s.gate() != nil {
+		return zero, errRequestAtGate
 	}
 	s.want, s.reply, s.room = transport.Reply, reflect.TypeFor[R](), message.RoomFor[R]{}
 	var l leg
@@ -121,6 +125,9 @@ func Publish[T any](ctx context.Context, sys *System, msgs []T, opts []SendOptio
 	var s sending
 	if err := s.begin(ctx, sys, opts); err != nil {
 		return 0, err, nil
+	} else if g := s.gate(); g != nil {
+		accepted, refusal = takeAll(ctx, g, sys, msgs, opts)
+		return accepted, refusal, nil
 	} else if sys.refuses(s.From) {
 		return 0, sys.tree.ErrClosing(), nil
 	}

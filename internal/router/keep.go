@@ -20,35 +20,37 @@ import (
 // Prepare takes a send through the interceptors and its options, and gives keep the result in place
 // of sending it. The message has an envelope, its Value and its wire name, but no body yet; see [System.Encode].
 // to has only its Node, Name and Topic. via is the carrier that the type is registered with, if any.
-func (s *System) Prepare(ctx context.Context, msg any, opts []SendOption,
-	keep func(ctx context.Context, m transport.Message, to transport.Address, via transport.Transport) error,
-) error {
-	prepare := func(ctx context.Context, msg any, opts []SendOption) (err error) {
-		var send sending
-		if err = send.begin(ctx, s, opts); err != nil {
-			return err
-		} else if send.route, err = routeOf(s, msg); err != nil {
-			return err
-		} else if err = send.findKey(send.route.Targets().Handlers, msg); err != nil {
-			return err
-		}
-		to := transport.Address{Node: send.address.node, Name: send.address.only, Topic: send.address.topic}
-		if settings := send.route.Settings(); settings != nil && settings.Via != nil {
-			send.via = settings.Via
-		}
-		send.address.node, send.address.isCopied = "", true // its node may be known by the time that it is sent
-		if err := send.checkAddress(); err != nil {
-			return err
-		}
-		var m transport.Message
-		send.value, send.serial, send.payload.Type = msg, s.serial.Add(1), send.route.Wire().Name
-		send.fill(ctx, &m, true)
-		return keep(ctx, m, to, send.via)
-	}
+func (s *System) Prepare(ctx context.Context, msg any, opts []SendOption, keep Keep) error {
 	if Intercepts[any](s) {
-		return s.Intercept(ctx, "keep", msg, opts, prepare)
+		return s.Intercept(ctx, "keep", msg, opts, func(ctx context.Context, msg any, opts []SendOption) error { return s.prepare(ctx, msg, opts, keep) })
 	}
-	return prepare(ctx, msg, opts)
+	return s.prepare(ctx, msg, opts, keep)
+}
+
+// Keep takes a message in place of its being sent.
+type Keep = func(ctx context.Context, m transport.Message, to transport.Address, via transport.Transport) error
+
+func (s *System) prepare(ctx context.Context, msg any, opts []SendOption, keep Keep) (err error) {
+	var send sending
+	if err = send.begin(ctx, s, opts); err != nil {
+		return err
+	} else if send.route, err = routeOf(s, msg); err != nil {
+		return err
+	} else if err = send.findKey(send.route.Targets().Handlers, msg); err != nil {
+		return err
+	}
+	to := transport.Address{Node: send.address.node, Name: send.address.only, Topic: send.address.topic}
+	if settings := send.route.Settings(); settings != nil && settings.Via != nil {
+		send.via = settings.Via
+	}
+	send.address.node, send.address.isCopied = "", true // its node may be known by the time that it is sent
+	if err := send.checkAddress(); err != nil {
+		return err
+	}
+	var m transport.Message
+	send.value, send.serial, send.payload.Type = msg, s.serial.Add(1), send.route.Wire().Name
+	send.fill(ctx, &m, true)
+	return keep(ctx, m, to, send.via)
 }
 
 // Describe returns what options say about a message: its GivenID, Key, Headers, Priority and Want.

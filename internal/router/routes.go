@@ -99,7 +99,7 @@ func (rt *Route) Targets() *Targets {
 				t.Subscribers, order[a] = append(t.Subscribers, a), seq
 			}
 		}
-		if from.handler != nil && (from == rt || rt.handler == nil) {
+		if from.handler != nil && (from == rt || rt.handler == nil && !from.handler.spec.passesOver(rt.Go)) {
 			t.Handlers = append(t.Handlers, from.handler)
 		}
 	}
@@ -150,8 +150,8 @@ func (rt *Route) add(a *Actor, open func() error) error {
 	all := &rt.sys.routes
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	if a.kind != Subscription && rt.handler != nil {
-		return fmt.Errorf("%w: %q cannot handle %v, since %q does, and a type has one handler", sentinel.ErrNameTaken, a.Name(), rt.Go, rt.handler.Name())
+	if other := rt.ownHandler(); a.kind != Subscription && other != nil {
+		return fmt.Errorf("%w: %q cannot handle %v, since %q does, and a type has one handler", sentinel.ErrNameTaken, a.Name(), rt.Go, other.Name())
 	} else if err := open(); err != nil {
 		return err
 	}
@@ -166,6 +166,16 @@ func (rt *Route) add(a *Actor, open func() error) error {
 	}
 	rt.changed()
 	return nil
+}
+
+// ownHandler returns the one that has named the type. It needs the lock.
+func (rt *Route) ownHandler() *Actor {
+	for iface := range rt.sys.routes.interfaces {
+		if h := iface.handler; h != nil && slices.Contains(h.spec.Only, rt.Go) {
+			return h
+		}
+	}
+	return rt.handler
 }
 
 func (rt *Route) remove(a *Actor) {

@@ -40,6 +40,7 @@ type Spec struct {
 	Stages   []any // each a Stages[T]
 
 	IsOnEveryNode, IsLocal, IsExposed bool
+	IsDurable                         bool // it is the Entities of package entity, which takes only its commands
 
 	Topics   []string
 	Only     []reflect.Type
@@ -77,7 +78,7 @@ func newSpec[T any](kind Kind, opts []ActorOption) (*Spec, error) {
 		require(kind == Subscription || !sp.IsOnEveryNode, "EveryNode: only a subscription can be on every node"),
 		require(kind == Subscription || box.Filters == nil, "WhereHeader: only a subscription can pass a message over"),
 		require(!sp.IsExposed || kind == Spawned && !sp.IsLocal, "Exposed: only a spawned actor that is not Local takes it"),
-		require(sp.Only == nil || kind == Subscription && typ.Kind() == reflect.Interface &&
+		require(sp.Only == nil || (kind == Subscription || sp.IsDurable) && typ.Kind() == reflect.Interface &&
 			!slices.ContainsFunc(sp.Only, func(t reflect.Type) bool { return t != nil && !t.Implements(typ) }),
 			"OnlyTypes: only a subscription to an interface that they implement takes it"),
 		require(sp.Topics == nil || kind != Spawned && !sp.IsLocal, "FromTopics: no topic reaches a spawned or Local actor"),

@@ -91,6 +91,7 @@ type Stored struct {
 	// Whom an outbox row is for. With none, the first relay that knows of any decides, once it has the audience.
 	Recipients    []*Recipient `protobuf:"bytes,9,rep,name=recipients,proto3" json:"recipients,omitempty"`
 	MayHaveRun    bool         `protobuf:"varint,10,opt,name=may_have_run,json=mayHaveRun,proto3" json:"may_have_run,omitempty"` // an earlier try of an outbox row has no known outcome
+	HasOwnId      bool         `protobuf:"varint,11,opt,name=has_own_id,json=hasOwnId,proto3" json:"has_own_id,omitempty"`       // its sender gave it one
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -184,6 +185,13 @@ func (x *Stored) GetRecipients() []*Recipient {
 func (x *Stored) GetMayHaveRun() bool {
 	if x != nil {
 		return x.MayHaveRun
+	}
+	return false
+}
+
+func (x *Stored) GetHasOwnId() bool {
+	if x != nil {
+		return x.HasOwnId
 	}
 	return false
 }
@@ -393,6 +401,75 @@ func (x *Member) GetAskedMicros() int64 {
 	return 0
 }
 
+// Entity is the state of a durable entity.
+type Entity struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Revision      int64                  `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
+	State         []byte                 `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	Reminders     map[string]string      `protobuf:"bytes,4,rep,name=reminders,proto3" json:"reminders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"` // the token of each that is set, by its name
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Entity) Reset() {
+	*x = Entity{}
+	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Entity) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Entity) ProtoMessage() {}
+
+func (x *Entity) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Entity.ProtoReflect.Descriptor instead.
+func (*Entity) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Entity) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Entity) GetRevision() int64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *Entity) GetState() []byte {
+	if x != nil {
+		return x.State
+	}
+	return nil
+}
+
+func (x *Entity) GetReminders() map[string]string {
+	if x != nil {
+		return x.Reminders
+	}
+	return nil
+}
+
 // Ending is how a future, or a message whose sender waits, ended.
 type Ending struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -407,7 +484,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	mi := &file_mailroom_v1_store_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -419,7 +496,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[4]
+	mi := &file_mailroom_v1_store_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -432,7 +509,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{4}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Ending) GetError() *Error {
@@ -484,7 +561,7 @@ type Letter struct {
 
 func (x *Letter) Reset() {
 	*x = Letter{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[5]
+	mi := &file_mailroom_v1_store_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -496,7 +573,7 @@ func (x *Letter) String() string {
 func (*Letter) ProtoMessage() {}
 
 func (x *Letter) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[5]
+	mi := &file_mailroom_v1_store_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -509,7 +586,7 @@ func (x *Letter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Letter.ProtoReflect.Descriptor instead.
 func (*Letter) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{5}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Letter) GetEnvelope() *Envelope {
@@ -569,7 +646,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[6]
+	mi := &file_mailroom_v1_store_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -581,7 +658,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[6]
+	mi := &file_mailroom_v1_store_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -594,7 +671,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{6}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Event) GetId() []byte {
@@ -660,7 +737,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[7]
+	mi := &file_mailroom_v1_store_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -672,7 +749,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[7]
+	mi := &file_mailroom_v1_store_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -685,7 +762,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{7}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Checkpoint) GetPosition() int64 {
@@ -763,7 +840,7 @@ type Saga struct {
 
 func (x *Saga) Reset() {
 	*x = Saga{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[8]
+	mi := &file_mailroom_v1_store_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -775,7 +852,7 @@ func (x *Saga) String() string {
 func (*Saga) ProtoMessage() {}
 
 func (x *Saga) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[8]
+	mi := &file_mailroom_v1_store_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -788,7 +865,7 @@ func (x *Saga) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Saga.ProtoReflect.Descriptor instead.
 func (*Saga) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{8}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Saga) GetState() []byte {
@@ -825,7 +902,7 @@ type EarlyEvent struct {
 
 func (x *EarlyEvent) Reset() {
 	*x = EarlyEvent{}
-	mi := &file_mailroom_v1_store_proto_msgTypes[9]
+	mi := &file_mailroom_v1_store_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -837,7 +914,7 @@ func (x *EarlyEvent) String() string {
 func (*EarlyEvent) ProtoMessage() {}
 
 func (x *EarlyEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_mailroom_v1_store_proto_msgTypes[9]
+	mi := &file_mailroom_v1_store_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -850,7 +927,7 @@ func (x *EarlyEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EarlyEvent.ProtoReflect.Descriptor instead.
 func (*EarlyEvent) Descriptor() ([]byte, []int) {
-	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{9}
+	return file_mailroom_v1_store_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *EarlyEvent) GetContext() string {
@@ -885,7 +962,7 @@ var File_mailroom_v1_store_proto protoreflect.FileDescriptor
 
 const file_mailroom_v1_store_proto_rawDesc = "" +
 	"\n" +
-	"\x17mailroom/v1/store.proto\x12\vmailroom.v1\x1a\x1amailroom/v1/envelope.proto\"\xda\x02\n" +
+	"\x17mailroom/v1/store.proto\x12\vmailroom.v1\x1a\x1amailroom/v1/envelope.proto\"\xf8\x02\n" +
 	"\x06Stored\x121\n" +
 	"\benvelope\x18\x01 \x01(\v2\x15.mailroom.v1.EnvelopeR\benvelope\x12+\n" +
 	"\x06target\x18\x02 \x01(\v2\x13.mailroom.v1.TargetR\x06target\x12\x1a\n" +
@@ -901,7 +978,9 @@ const file_mailroom_v1_store_proto_rawDesc = "" +
 	"recipients\x12 \n" +
 	"\fmay_have_run\x18\n" +
 	" \x01(\bR\n" +
-	"mayHaveRunJ\x04\b\b\x10\t\"\xc6\x01\n" +
+	"mayHaveRun\x12\x1c\n" +
+	"\n" +
+	"has_own_id\x18\v \x01(\bR\bhasOwnIdJ\x04\b\b\x10\t\"\xc6\x01\n" +
 	"\tRecipient\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.mailroom.v1.Recipient.KindR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\"\n" +
@@ -923,7 +1002,15 @@ const file_mailroom_v1_store_proto_rawDesc = "" +
 	"\x06queues\x18\x02 \x03(\tR\x06queues\x12\x14\n" +
 	"\x05types\x18\x03 \x03(\tR\x05types\x12\x18\n" +
 	"\aleaving\x18\x04 \x01(\bR\aleaving\x12!\n" +
-	"\fasked_micros\x18\x05 \x01(\x03R\vaskedMicros\"\xaa\x01\n" +
+	"\fasked_micros\x18\x05 \x01(\x03R\vaskedMicros\"\xcc\x01\n" +
+	"\x06Entity\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\x12\x1a\n" +
+	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x14\n" +
+	"\x05state\x18\x03 \x01(\fR\x05state\x12@\n" +
+	"\treminders\x18\x04 \x03(\v2\".mailroom.v1.Entity.RemindersEntryR\treminders\x1a<\n" +
+	"\x0eRemindersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xaa\x01\n" +
 	"\x06Ending\x12(\n" +
 	"\x05error\x18\x01 \x01(\v2\x12.mailroom.v1.ErrorR\x05error\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12(\n" +
@@ -986,42 +1073,45 @@ func file_mailroom_v1_store_proto_rawDescGZIP() []byte {
 }
 
 var file_mailroom_v1_store_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_mailroom_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_mailroom_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_mailroom_v1_store_proto_goTypes = []any{
 	(Recipient_Kind)(0), // 0: mailroom.v1.Recipient.Kind
 	(*Stored)(nil),      // 1: mailroom.v1.Stored
 	(*Recipient)(nil),   // 2: mailroom.v1.Recipient
 	(*Target)(nil),      // 3: mailroom.v1.Target
 	(*Member)(nil),      // 4: mailroom.v1.Member
-	(*Ending)(nil),      // 5: mailroom.v1.Ending
-	(*Letter)(nil),      // 6: mailroom.v1.Letter
-	(*Event)(nil),       // 7: mailroom.v1.Event
-	(*Checkpoint)(nil),  // 8: mailroom.v1.Checkpoint
-	(*Saga)(nil),        // 9: mailroom.v1.Saga
-	(*EarlyEvent)(nil),  // 10: mailroom.v1.EarlyEvent
-	nil,                 // 11: mailroom.v1.Saga.TimeoutsEntry
-	(*Envelope)(nil),    // 12: mailroom.v1.Envelope
-	(*Error)(nil),       // 13: mailroom.v1.Error
-	(*Reply)(nil),       // 14: mailroom.v1.Reply
+	(*Entity)(nil),      // 5: mailroom.v1.Entity
+	(*Ending)(nil),      // 6: mailroom.v1.Ending
+	(*Letter)(nil),      // 7: mailroom.v1.Letter
+	(*Event)(nil),       // 8: mailroom.v1.Event
+	(*Checkpoint)(nil),  // 9: mailroom.v1.Checkpoint
+	(*Saga)(nil),        // 10: mailroom.v1.Saga
+	(*EarlyEvent)(nil),  // 11: mailroom.v1.EarlyEvent
+	nil,                 // 12: mailroom.v1.Entity.RemindersEntry
+	nil,                 // 13: mailroom.v1.Saga.TimeoutsEntry
+	(*Envelope)(nil),    // 14: mailroom.v1.Envelope
+	(*Error)(nil),       // 15: mailroom.v1.Error
+	(*Reply)(nil),       // 16: mailroom.v1.Reply
 }
 var file_mailroom_v1_store_proto_depIdxs = []int32{
-	12, // 0: mailroom.v1.Stored.envelope:type_name -> mailroom.v1.Envelope
+	14, // 0: mailroom.v1.Stored.envelope:type_name -> mailroom.v1.Envelope
 	3,  // 1: mailroom.v1.Stored.target:type_name -> mailroom.v1.Target
 	2,  // 2: mailroom.v1.Stored.recipients:type_name -> mailroom.v1.Recipient
 	0,  // 3: mailroom.v1.Recipient.kind:type_name -> mailroom.v1.Recipient.Kind
-	13, // 4: mailroom.v1.Ending.error:type_name -> mailroom.v1.Error
-	14, // 5: mailroom.v1.Ending.reply:type_name -> mailroom.v1.Reply
-	12, // 6: mailroom.v1.Letter.envelope:type_name -> mailroom.v1.Envelope
-	3,  // 7: mailroom.v1.Letter.target:type_name -> mailroom.v1.Target
-	5,  // 8: mailroom.v1.Letter.ending:type_name -> mailroom.v1.Ending
-	11, // 9: mailroom.v1.Saga.timeouts:type_name -> mailroom.v1.Saga.TimeoutsEntry
-	10, // 10: mailroom.v1.Saga.early:type_name -> mailroom.v1.EarlyEvent
-	7,  // 11: mailroom.v1.EarlyEvent.envelope:type_name -> mailroom.v1.Event
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	12, // 4: mailroom.v1.Entity.reminders:type_name -> mailroom.v1.Entity.RemindersEntry
+	15, // 5: mailroom.v1.Ending.error:type_name -> mailroom.v1.Error
+	16, // 6: mailroom.v1.Ending.reply:type_name -> mailroom.v1.Reply
+	14, // 7: mailroom.v1.Letter.envelope:type_name -> mailroom.v1.Envelope
+	3,  // 8: mailroom.v1.Letter.target:type_name -> mailroom.v1.Target
+	6,  // 9: mailroom.v1.Letter.ending:type_name -> mailroom.v1.Ending
+	13, // 10: mailroom.v1.Saga.timeouts:type_name -> mailroom.v1.Saga.TimeoutsEntry
+	11, // 11: mailroom.v1.Saga.early:type_name -> mailroom.v1.EarlyEvent
+	8,  // 12: mailroom.v1.EarlyEvent.envelope:type_name -> mailroom.v1.Event
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_mailroom_v1_store_proto_init() }
@@ -1036,7 +1126,7 @@ func file_mailroom_v1_store_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mailroom_v1_store_proto_rawDesc), len(file_mailroom_v1_store_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
