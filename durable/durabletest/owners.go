@@ -16,6 +16,7 @@ import (
 func ownerCases() []testCase {
 	return []testCase{
 		{"KeysSpreadAndKeepTheirOrderAcrossTypes", keysSpread},
+		{"EntitiesSpreadAndKeepTheirOrderAcrossTypes", entitiesSpread},
 	}
 }
 
@@ -41,7 +42,8 @@ type ledger struct {
 type account struct {
 	next      int
 	isRunning bool
-	last      *node // which ran its latest posting
+	last      *node    // which ran its latest posting
+	entity    *cashier // the latest, which may have stopped
 }
 
 const ledgerKeys = 32
@@ -143,4 +145,43 @@ func keysSpread(w *world) {
 			return nil
 		}, actors.WithMailbox(mailbox.Concurrent(4))))
 	}, func(n *node, p posting) error { return actors.Publish(w.Context(), n.System, p) })
+}
+
+// cashier is the entity of a key.
+type cashier struct {
+	ledger     *ledger
+	node       *node
+	key        string
+	epoch      uint64
+	hasStopped bool // under the ledger's lock
+}
+
+func (c *cashier) Receive(_ context.Context, p posting) error {
+	c.ledger.post(c.node, p.place())
+	return nil
+}
+
+func (c *cashier) OnStop(context.Context) error {
+	time.Sleep(time.Millisecond) // as if it saved its state
+	c.ledger.note(c.key, func(*account) { c.hasStopped = true })
+	return nil
+}
+
+func entitiesSpread(w *world) {
+	w.joinAndStop(func(l *ledger, n *node) {
+		check.Must(actors.Entities(n.System, "cashiers", postingKey[posting], func(ctx context.Context, key string) (*cashier, error) {
+			c := &cashier{ledger: l, node: n, key: key, epoch: actors.Self(ctx).Epoch()}
+			l.note(key, func(a *account) {
+				switch before := a.entity; {
+				case before == nil:
+				case !before.hasStopped:
+					w.Errorf("key %s has two entities", key)
+				case before.node != n && c.epoch <= before.epoch:
+					w.Errorf("key %s moved from the epoch %d to %d", key, before.epoch, c.epoch)
+				}
+				a.entity = c
+			})
+			return c, nil
+		}))
+	}, func(n *node, p posting) error { return actors.Send(w.Context(), n.System, p) })
 }
