@@ -210,7 +210,7 @@ func (c *claim) conclude(seen snapshot, now time.Time) {
 			s.lines.start(h.key)
 			h.isInLine = true
 		}
-		if h.isInLine {
+		if h.claimedAt = now; h.isInLine {
 			s.hadKeyed = now
 		} else {
 			s.hadReady = now

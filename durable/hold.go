@@ -23,6 +23,7 @@ type hold struct {
 	attempts         int
 	crashes          int
 	suspect          bool
+	claimedAt        time.Time
 	accepted         time.Time
 	envelope, body   []byte
 	stored           *wire.Stored     // set before it is delivered

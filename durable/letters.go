@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/deadletter"
 	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
@@ -22,11 +23,11 @@ type letters struct{ *Store }
 
 // Put fails for a message that its codec cannot hold, which the system then keeps in memory.
 func (s letters) Put(ctx context.Context, list []actors.DeadLetter) error {
-	return s.put(ctx, list, nil)
+	return s.put(ctx, list, fence{}, nil)
 }
 
-// put stores letters, and does a chore in the same transaction, unless that is nil.
-func (s letters) put(ctx context.Context, list []actors.DeadLetter, chore func(*txn)) error {
+// put stores letters, and does a chore in the same transaction, unless that is nil. own is the row of those that have no receipt, if any.
+func (s letters) put(ctx context.Context, list []actors.DeadLetter, own fence, chore func(*txn)) error {
 	a, err := s.system()
 	if err != nil {
 		return err
@@ -38,15 +39,19 @@ func (s letters) put(ctx context.Context, list []actors.DeadLetter, chore func(*
 		if m.Payload, err = payloadOf(a.conn, &l); err != nil && (l.To == nil || !errors.Is(err, actors.ErrTooLarge)) {
 			return err
 		}
+		from := own // so that a node which has lost the message leaves no letter of it
+		if h, ok := deadletter.ReceiptOf(&l).(*hold); ok && h.source.keeper.store == s.Store {
+			from = h.fence
+		}
 		cause := a.conn.Types().EncodeError(l.Err)
 		rows[i] = []any{[]byte(l.Serial), append([]byte{}, l.Actor...), digest("letter", []byte(l.ID)), encode(&wire.Letter{
 			Envelope: wire.EnvelopeOf(&m), Body: m.Body, Target: wire.TargetOf(l.To), UnixNanos: l.Time.UnixNano(), Parked: l.Parked,
 			Ending: &wire.Ending{Error: wire.ErrorOf(cause), Node: cause.Node, Attempts: uint32(l.Attempts)},
-		})}
+		}), from.seq, from.lease}
 	}
 	return s.write(ctx, &write{isChore: chore != nil, work: func(t *txn) {
-		t.forRows([]column{{"serial", blob}, {"actor", blob}, {"id", blob}, {"letter", blob}}, rows,
-			`INSERT INTO @letters (serial, actor, id, letter) SELECT * FROM {rows} WHERE 1 = 1 ON CONFLICT DO NOTHING`, nil, nil)
+		t.forRows([]column{{"serial", blob}, {"actor", blob}, {"id", blob}, {"letter", blob}, {"seq", number}, {"lease", number}}, rows,
+			`INSERT INTO @letters (serial, actor, id, letter) SELECT serial, actor, id, letter`+ifHeld+` ON CONFLICT DO NOTHING`, nil, nil)
 		if chore != nil {
 			chore(t)
 		}

@@ -246,7 +246,7 @@ func (s *source) decide(r roster, session int64) (u update, hasStrays bool) {
 		if m.GetLeaving() && !s.tenure.isClosed { // it is draining
 			share = m.shards.count()
 		}
-		m.shards, u.serving, hasStrays = s.tenure.shed(m.shards, s.busyShards(), share)
+		m.shards, u.serving, hasStrays = s.tenure.shed(m.shards, s.slowShards(), share)
 		if m.shards.count() > share {
 			s.keeper.syncSoon()
 		}

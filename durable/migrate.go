@@ -16,9 +16,11 @@ const (
 // migrate tries to create before it looks, since a look alone could find another schema's tables on the search path.
 func (s *Store) migrate(ctx context.Context) error {
 	const create = `CREATE TABLE IF NOT EXISTS @schema (version INTEGER NOT NULL)`
-	err := s.migrateAfter(ctx, create)
-	for limit := time.Now().Add(migrationLimit); s.isAnotherMigrating(ctx, err) && time.Now().Before(limit); {
+	var err error
+	for limit, mayWait := time.Now().Add(migrationLimit), true; mayWait; {
+		isOld := s.dialect.Busy != nil && s.isOld(ctx) // before the try, since another's migration may end just after that
 		err = s.migrateAfter(ctx, create)
+		mayWait = isOld && err != nil && s.dialect.Busy(err) && time.Now().Before(limit)
 	}
 	if sqlState(err) == noReplicaIdentity { // every other table has a primary key
 		err = s.migrateAfter(ctx, `ALTER TABLE @schema REPLICA IDENTITY FULL`)
@@ -67,10 +69,9 @@ func (s *Store) migrateAfter(ctx context.Context, first string) error {
 // migrationLimit is how long Open waits for another process that may be migrating a database with one writer.
 const migrationLimit = 10 * time.Minute
 
-func (s *Store) isAnotherMigrating(ctx context.Context, err error) bool {
+func (s *Store) isOld(ctx context.Context) bool {
 	version := 0
-	return err != nil && s.dialect.Busy != nil && s.dialect.Busy(err) &&
-		s.read(ctx, `SELECT version FROM @schema`, nil, func(scan scanner) { scan(&version) }) == nil && version < len(migrations())
+	return s.read(ctx, `SELECT version FROM @schema`, nil, func(scan scanner) { scan(&version) }) == nil && version < len(migrations())
 }
 
 // convertMessages gives the rows of version 1 their keys' hashes, a page at a time. Its leases go to one session,

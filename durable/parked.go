@@ -27,7 +27,7 @@ func (s letters) Park(ctx context.Context, l actors.DeadLetter) (bool, error) {
 	s.keeper.cutAtPark(hashKey([]byte(l.Key)), l.ID)
 	cause, held := a.conn.Types().EncodeError(l.Err), false
 	result := &wire.Ending{Error: wire.ErrorOf(cause), Node: cause.Node, Attempts: uint32(l.Attempts)}
-	err = s.put(ctx, []actors.DeadLetter{l}, func(t *txn) {
+	err = s.put(ctx, []actors.DeadLetter{l}, fence{}, func(t *txn) {
 		e := ending{queue: queue, result: result}
 		var envelope []byte
 		t.send(sqlf(`SELECT seq, ticket, envelope FROM @messages WHERE holder = ? AND holder <> 0 AND key_hash = ? AND queue = ? AND state + 0 = 2 ORDER BY seq + 0 LIMIT 1 {for update}`,

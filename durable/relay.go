@@ -168,7 +168,7 @@ func (r *relay) conclude(ctx context.Context, c *consignment, err error) {
 		r.markMayHaveRun(c)
 	}
 	switch retry, isRetry := errors.AsType[*router.RetryError](err); {
-	case err == nil, isHopeless && r.deadLetter(ctx, &c.to, c.m, err) == nil:
+	case err == nil, isHopeless && r.deadLetter(ctx, c, err) == nil:
 		c.report(outcome{ending: c.endingOf(transport.Result{}), next: c.next})
 	case r.store.ctx.Err() != nil: // it is as if this node had died
 	case isRetry:
@@ -213,12 +213,13 @@ func (r *relay) noteStall(c *consignment, err error) {
 }
 
 // deadLetter stores one, with the bytes that were written. If that fails, the row stays.
-func (r *relay) deadLetter(ctx context.Context, to *transport.Address, m *transport.Message, cause error) error {
+func (r *relay) deadLetter(ctx context.Context, c *consignment, cause error) error {
+	m := c.m
 	l := actors.DeadLetter{
 		Serial: newID(), Actor: outboxQueue, Message: m.Payload, ID: m.ID(), Source: m.Source, Key: m.Key, Headers: m.Headers.Map(), Sender: m.Sender,
-		Priority: m.Priority, Err: cause, Attempts: m.Attempts + 1, Time: time.Now(), To: to,
+		Priority: m.Priority, Err: cause, Attempts: m.Attempts + 1, Time: time.Now(), To: &c.to,
 	}
-	err := letters{r.store}.Put(ctx, []actors.DeadLetter{l})
+	err := letters{r.store}.put(ctx, []actors.DeadLetter{l}, c.fence, nil)
 	if err == nil {
 		r.store.log(slog.LevelError, "dead letter", "actor", outboxQueue, "id", l.ID, "error", cause)
 	}

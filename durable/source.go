@@ -137,11 +137,14 @@ func (s *source) mayRun() int {
 	return min(max(cmp.Or(s.most, s.base)/16, 1), maxRun)
 }
 
-func (s *source) busyShards() (busy shardSet) {
+// slowShards returns those that would be slow to give up. To keep all that have work would move none of it.
+func (s *source) slowShards() (slow shardSet) {
 	for _, h := range s.holds {
-		busy |= oneShard(shardOf(h.key))
+		if time.Since(h.claimedAt) > firstPatience {
+			slow |= oneShard(shardOf(h.key))
+		}
 	}
-	return busy
+	return slow
 }
 
 func (s *source) isClaiming() bool {

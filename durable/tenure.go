@@ -39,9 +39,9 @@ func (s *shardTenure) giveUp() bool {
 	return lease != nil
 }
 
-// shed begins to give up the shards beyond a share, the idle ones first. It returns those that the node must
+// shed begins to give up the shards beyond a share, the slow ones last. It returns those that the node must
 // still own, those of them that it is to serve, and whether any entities must now be stopped.
-func (t *tenure) shed(owned, busy shardSet, share int) (kept, staying shardSet, hasStrays bool) {
+func (t *tenure) shed(owned, slow shardSet, share int) (kept, staying shardSet, hasStrays bool) {
 	var movable shardSet
 	for i := range t.shards {
 		s := &t.shards[i]
@@ -64,8 +64,8 @@ func (t *tenure) shed(owned, busy shardSet, share int) (kept, staying shardSet, 
 		kept |= oneShard(i)
 	}
 	excess := staying.count() - share
-	leaving := (movable &^ busy).first(excess)
-	leaving |= (movable & busy).first(excess - leaving.count())
+	leaving := (movable &^ slow).first(excess)
+	leaving |= (movable & slow).first(excess - leaving.count())
 	for i := range leaving.all() {
 		s := &t.shards[i]
 		hasStrays = s.giveUp() || hasStrays

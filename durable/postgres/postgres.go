@@ -47,15 +47,16 @@ func Connect(connString string) (*sql.DB, durable.Dialect, error) {
 	db.SetMaxIdleConns(16)
 	db.SetConnMaxIdleTime(idleTime)
 	const synced = `set_config('synchronous_commit', CASE current_setting('synchronous_commit') WHEN 'off' THEN 'on' ELSE current_setting('synchronous_commit') END, true)`
+	const brief = `set_config('idle_in_transaction_session_timeout', '3s', true)`
 	return db, durable.Dialect{
 		Serial: "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY", Bytes: "BYTEA",
 		Placeholder: func(n int) string { return "$" + strconv.Itoa(n) },
 		Begin:       begin,
-		// A commit must be synced, a frozen node must not keep the lock,
+		// A commit must be synced, a frozen node must not keep its locks,
 		// and a queue's size changes too quickly for the planner's statistics.
-		Settings: `SELECT ` + synced + `, set_config('idle_in_transaction_session_timeout', '3s', true), set_config('enable_seqscan', 'off', true),
+		Settings: `SELECT ` + synced + `, ` + brief + `, set_config('enable_seqscan', 'off', true),
 			set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true)`,
-		Sync:       synced + " <> ''",
+		Sync:       synced + " || " + brief + " <> ''", // only the commit follows it
 		Now:        "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
 		Lock:       "SELECT pg_advisory_xact_lock(hashtext(?))",
 		SkipLocked: "FOR UPDATE SKIP LOCKED",

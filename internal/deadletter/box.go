@@ -47,14 +47,22 @@ func (b *Box) Evicted() int64 { return b.memory.evictions() }
 
 // Put keeps letters, and reports whether it did. It fails only if the store or broker does, and they may not go in memory.
 func (b *Box) Put(letters []DeadLetter, mayUseMemory bool) bool {
-	burier := letters[0].burier
+	burier, _ := letters[0].receipt.(transport.Burier)
 	for i := range letters {
 		l := &letters[i]
-		l.burier = nil
 		l.decodeAfresh()
 		if l.Key == "" {
 			l.Key = b.config.Types.KeyOf(l.Message)
 		}
+	}
+	dropReceipts := func() {
+		for i := range letters {
+			letters[i].receipt = nil
+		}
+	}
+	defer dropReceipts()
+	if _, isOwn := b.config.Store.(keyHolder); !isOwn { // a user's store would keep them
+		dropReceipts()
 	}
 	if b.config.Store != nil || burier != nil && !mayUseMemory {
 		err := guard.Bookkeep(func(ctx context.Context) error {
@@ -71,6 +79,7 @@ func (b *Box) Put(letters []DeadLetter, mayUseMemory bool) bool {
 			return false
 		}
 	}
+	dropReceipts()
 	b.remember(letters)
 	return true
 }

@@ -34,11 +34,11 @@ type DeadLetter struct {
 	// is decoded from it, and so is a replay. It is shared, and must not change.
 	Payload *transport.Payload
 
-	wire   *registry.Wire    // of the Payload, if this process made the letter and could decode it
-	size   int               // that counts against MaxDeadLetterBytes, while memory keeps it
-	burier transport.Burier  // that can keep it, until it is kept
-	keeper transport.Service // that has it, once it is listed
-	resend func(context.Context) error
+	wire    *registry.Wire    // of the Payload, if this process made the letter and could decode it
+	size    int               // that counts against MaxDeadLetterBytes, while memory keeps it
+	receipt transport.Receipt // of the carrier that has its message, until it is kept
+	keeper  transport.Service // that has it, once it is listed
+	resend  func(context.Context) error
 }
 
 // New returns the letter of an actor's message.
@@ -55,11 +55,14 @@ func New(actor string, u message.Undelivered) DeadLetter {
 	if r := registry.ReceivedOf(u.Meta); r != nil {
 		l.Payload, l.wire = new(r.Payload), r.Wire
 		if k := r.Kept; k != nil {
-			l.To, l.Priority, l.burier = new(k.Address), k.Priority, k.Burier
+			l.To, l.Priority, l.receipt = new(k.Address), k.Priority, k.Receipt
 		}
 	}
 	return l
 }
+
+// ReceiptOf returns that of the carrier which still has a new letter's message, or nil.
+func ReceiptOf(l *DeadLetter) transport.Receipt { return l.receipt }
 
 // decodeAfresh gives a letter of this process a Message that nobody has had before.
 func (l *DeadLetter) decodeAfresh() {

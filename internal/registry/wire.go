@@ -147,7 +147,7 @@ type Received struct {
 type Kept struct {
 	Address  transport.Address // by which a replay gets back there
 	Priority int               // its sender's, which the mailbox may have no level for
-	Burier   transport.Burier
+	Receipt  transport.Receipt
 }
 
 // Decode implements message.Origin.

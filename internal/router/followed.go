@@ -48,7 +48,7 @@ func (a *Actor) newFollowed(m *transport.Message, w *registry.Wire, receipt tran
 	}
 	if m.Durable {
 		kept := &registry.Kept{Address: transport.Address{Kind: a.endpointKind(), Name: a.Name(), Node: m.Node, Topic: m.Topic}, Priority: m.Priority}
-		kept.Burier, _ = receipt.(transport.Burier)
+		kept.Receipt = receipt
 		f.received.Kept = kept
 	}
 	return f
