@@ -22,7 +22,8 @@ type worker[T any] struct {
 	isDisowned bool         // a stop has run out of time, and taken its messages
 
 	// Its own:
-	current   T // the message that it has taken, which it reads with no lock
+	current   T    // the message that it has taken, which it reads with no lock
+	hasSink   bool // in the ticket of that
 	batch     []T
 	spare     *[9]message.Context
 	spareLeft int
@@ -70,6 +71,9 @@ func (w *worker[T]) work() {
 		}
 	}()
 	for hasTaken := true; hasTaken; hasTaken = w.takeOrLeave() {
+		if w.hasSink {
+			growStack(false)
+		}
 		isHandling = true
 		err := guard.Checked(w.handle())
 		isHandling = false
@@ -154,7 +158,7 @@ func (w *worker[T]) prepare() {
 	if m.config.HasEntities {
 		c.Key = &s.lane.Key
 	}
-	w.current = s.msg
+	w.current, w.hasSink = s.msg, s.ticket.hasSinks()
 	w.context = c
 }
 
