@@ -9,6 +9,14 @@ import (
 // recordBytes is the most that TLS puts in a record, and so in one system call.
 const recordBytes = 16 << 10
 
+// bufferFrom returns an empty one, with room for the records of a frame or two.
+func bufferFrom(spare *sync.Pool) *[]byte {
+	if b, ok := spare.Get().(*[]byte); ok {
+		return b
+	}
+	return new(make([]byte, 0, 10*recordBytes))
+}
+
 // cork lies under TLS, and joins the records of one large write.
 type cork struct {
 	net.Conn
@@ -21,9 +29,7 @@ type cork struct {
 // around runs write, and then sends what that has written.
 func (c *cork) around(write func() error) error {
 	c.mu.Lock()
-	if c.held, _ = c.spare.Get().(*[]byte); c.held == nil {
-		c.held = new(make([]byte, 0, 10*recordBytes))
-	}
+	c.held = bufferFrom(c.spare)
 	c.mu.Unlock()
 	err := write()
 	c.mu.Lock()

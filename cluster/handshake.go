@@ -33,7 +33,7 @@ type conn struct {
 
 func (n *network) wrap(raw net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, config *tls.Config) *conn {
 	c := &conn{network: n, raw: raw}
-	c.cork.Conn, c.cork.spare = raw, &n.spare
+	c.cork.Conn, c.cork.spare = &readAhead{Conn: raw, spare: &n.spare}, &n.spare
 	c.Conn = side(&c.cork, config)
 	c.reader = bufio.NewReader(c.Conn)
 	_ = raw.SetDeadline(time.Now().Add(handshakeLimit))

@@ -29,7 +29,7 @@ type network struct {
 	keys    atomic.Pointer[keyring]
 	packets chan *memberlist.Packet
 	streams chan net.Conn
-	spare   sync.Pool // of *[]byte, for corks
+	spare   sync.Pool // of *[]byte, for corks and for reading ahead
 
 	ctx   context.Context // ends at Shutdown
 	stop  context.CancelFunc
