@@ -37,6 +37,8 @@ func tables(seed uint64) []table {
 		{"distant", remoteRows(seed, time.Millisecond), summarizeRatios},
 		{"store", storeRows(), nil},
 		{"shared", sharedRows(seed), summarizeRatios},
+		{"snapshot", snapshotRows(seed), nil},
+		{"wallets", walletRows(seed), summarizeRatios},
 		{"broker", brokerRows(), nil},
 		{"replay", replayRows(), nil},
 	}
@@ -53,7 +55,7 @@ type settings struct {
 func main() {
 	var s settings
 	all := regexp.MustCompile("")
-	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, distant, store, shared, broker, replay")
+	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, distant, store, shared, snapshot, wallets, broker, replay")
 	flag.TextVar(&s.rows, "run", all, "run only the rows whose name matches this `regexp`")
 	flag.TextVar(&s.entrants, "only", all, "run only the entrants whose name matches this `regexp`; for profiles")
 	flag.Uint64Var(&s.seed, "seed", 1, "draw the sizes, senders and keys of the shapes, the remote and the shared rows from this seed")

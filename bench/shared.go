@@ -18,8 +18,7 @@ import (
 
 // sharedRows returns the work of nodes that share a database, timed from send to handled.
 func sharedRows(seed uint64) []row {
-	s := sizes{rand.New(rand.NewPCG(seed, 2))}
-	l := load{senders: s.between(32, 64), keys: texts(s.between(200, 900), s.between(8, 36)), seed: s.Uint64()}
+	l := sharedLoad(seed)
 	file := site{database: sqliteDatabase(), nodes: 1} // between stores, SQLite polls
 	near := site{database: postgresDatabase(), nodes: 2}
 	far := site{database: postgresDatabase(), nodes: 2, distance: time.Millisecond}
@@ -49,6 +48,11 @@ func sharedRows(seed uint64) []row {
 		everywhere("the outbox, to a subscriber in memory", outboxEvents()),
 		everywhere("CQRS commands, until projected", commands()),
 	}
+}
+
+func sharedLoad(seed uint64) load {
+	s := sizes{rand.New(rand.NewPCG(seed, 2))}
+	return load{senders: s.between(32, 64), keys: texts(s.between(200, 900), s.between(8, 36)), seed: s.Uint64()}
 }
 
 // site is a database, and the nodes that share it.
