@@ -62,7 +62,7 @@ func startNATS(dir string) (url string, stop func()) {
 }
 
 func registerPackets(ctx context.Context, sys *actors.System, url string) {
-	ok(actors.Register[packet](sys, streamTopic, actors.Via(must(nats.Open(ctx, nats.Config{URL: url})))))
+	ok(actors.Register[packet](sys, streamTopic, actors.Via(must(nats.Open(ctx, nats.Config{URL: url, AcceptLoss: []string{"*"}})))))
 }
 
 func mailroomStream(url string, got func(), use func(func(packet))) {

@@ -85,7 +85,7 @@ type build struct {
 func (r *rollout) open() *build {
 	b := new(build)
 	if r.natsURL != "" {
-		bus := check.Must(nats.Open(r.t.Context(), nats.Config{URL: r.natsURL}, broker.AckDeadline(3*time.Second)))
+		bus := check.Must(nats.Open(r.t.Context(), nats.Config{URL: r.natsURL, AcceptLoss: []string{"*"}}, broker.AckDeadline(3*time.Second)))
 		r.t.Cleanup(func() { _ = bus.Close() })
 		b.config.Endpoints, b.carrier = cqrs.Via(bus), bus
 	}

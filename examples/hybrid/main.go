@@ -43,7 +43,7 @@ func run() error {
 	}
 	defer os.RemoveAll(dir)
 
-	ns, err := server.NewServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: true, StoreDir: dir, NoSigs: true})
+	ns, err := server.NewServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, JetStream: true, SyncAlways: true, StoreDir: dir, NoSigs: true})
 	if err != nil {
 		return err
 	}
@@ -89,7 +89,7 @@ func run() error {
 
 // newSystem returns one whose orderPlaced goes through NATS, in order for each customer.
 func newSystem(ctx context.Context, url string, opts ...actors.SystemOption) (*actors.System, error) {
-	bus, err := nats.Open(ctx, nats.Config{URL: url})
+	bus, err := nats.Open(ctx, nats.Config{URL: url, SyncsAlways: true})
 	if err != nil {
 		return nil, err
 	}

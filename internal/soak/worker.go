@@ -110,7 +110,7 @@ func (w *worker) start() (sends []sendFunc, err error) {
 		return nil, err
 	}
 	w.counters.SetMaxOpenConns(2)
-	if w.bus, err = nats.Open(ctx, nats.Config{URL: w.Broker}, broker.AckDeadline(lease)); err != nil {
+	if w.bus, err = nats.Open(ctx, nats.Config{URL: w.Broker, AcceptLoss: []string{"*"}}, broker.AckDeadline(lease)); err != nil {
 		return nil, err
 	}
 	opts := []actors.SystemOption{actors.NodeName(nodeOf(w.Name)), durable.WithStore(w.store), actors.WithLogger(slog.New(slog.NewTextHandler(os.Stderr, nil)))}

@@ -1,6 +1,6 @@
 // Package broker is what all brokers have in common. Open one with its own package:
 //
-//	bus, err := nats.Open(ctx, nats.Config{URL: "nats://localhost:4222"})
+//	bus, err := nats.Open(ctx, nats.Config{URL: "nats://a:4222,nats://b:4222"})
 //	err = actors.Register[Mail](sys, "mail", actors.Via(bus))
 //
 // A send of a Mail now returns once the broker has confirmed it, and its

@@ -251,7 +251,7 @@ func TestMessagesTooLargeToMoveDoNotStopTheQueue(t *testing.T) {
 	t.Cleanup(func() { d.Shutdown(); d.WaitForShutdown() })
 	check.True(t, d.ReadyForConnections(time.Minute), "the server did not start")
 	build := func() till {
-		n := till{newSystem(t), t, check.Must(nats.Open(t.Context(), nats.Config{URL: d.ClientURL()}, broker.AckDeadline(3*time.Second)))}
+		n := till{newSystem(t), t, check.Must(nats.Open(t.Context(), nats.Config{URL: d.ClientURL(), AcceptLoss: []string{"*"}}, broker.AckDeadline(3*time.Second)))}
 		check.OK(t, actors.Register[order](n.System, "order", actors.Via(n.bus), actors.Topic("sales")))
 		return n
 	}

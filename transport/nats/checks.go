@@ -55,7 +55,7 @@ func (d *driver) checkStream(l *link, c *jetstream.StreamConfig, isLetterBox boo
 	case c.SubjectTransform != nil:
 		fault = "may store messages under a subject that no queue reads; remove its subject_transform"
 	default:
-		return d.checkReplicas(l, c)
+		return d.checkReplicas(c)
 	}
 	return sentinel.Invalidf("stream %s %s, or name the stream in Config.AcceptLoss", c.Name, fault)
 }

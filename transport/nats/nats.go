@@ -29,8 +29,7 @@ type Config struct {
 	// default is 3, or as many as the cluster allows if that is fewer.
 	Replicas int
 	// SyncsAlways says that the servers have "sync_interval: always", which no client can see.
-	// Without it a stream with one replica is refused, since a power cut would lose confirmed
-	// messages, unless its server is at a loopback address or in this process.
+	// Without it a stream with one replica is refused, since a power cut would lose confirmed messages.
 	SyncsAlways bool
 	// AcceptLoss names streams that are used even though their limits or their storage can
 	// drop a message that nobody has handled. "*" names all. Any other such stream is refused.
@@ -58,7 +57,7 @@ func Open(ctx context.Context, config Config, opts ...broker.Option) (*broker.Br
 		case account.API.Level < leastLevel:
 			return l.tooOld("")
 		case l.conn.ConnectedClusterName() == "" && len(d.acceptLoss) == 0: // every stream would be refused
-			return d.checkOneCopy(l, "the server is in no cluster")
+			return d.checkOneCopy("the server is in no cluster")
 		}
 		return nil
 	})

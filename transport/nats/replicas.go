@@ -3,7 +3,6 @@ package nats
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -28,7 +27,7 @@ func (d *driver) createStream(ctx context.Context, l *link, config jetstream.Str
 			}
 		}
 	}
-	if err := d.checkReplicas(l, &config); err != nil {
+	if err := d.checkReplicas(&config); err != nil {
 		return nil, err
 	}
 	return l.js.CreateStream(ctx, config)
@@ -46,16 +45,16 @@ func needsFewerReplicas(err error) bool {
 
 // checkReplicas refuses a stream that a power cut of one server could take messages from.
 // A stream of replies may be such a one, since a requester learns that it has had none.
-func (d *driver) checkReplicas(l *link, c *jetstream.StreamConfig) error {
+func (d *driver) checkReplicas(c *jetstream.StreamConfig) error {
 	if c.Replicas > 1 || d.acceptsLoss(c.Name) || slices.Contains(c.Subjects, temporaryPrefix+c.Name) {
 		return nil
 	}
-	return d.checkOneCopy(l, "stream "+c.Name+" has one replica")
+	return d.checkOneCopy("stream " + c.Name + " has one replica")
 }
 
-// checkOneCopy lets a server on this machine pass, since tests and development use one as it is installed.
-func (d *driver) checkOneCopy(l *link, fault string) error {
-	if d.syncsAlways || l.isLocal() {
+// checkOneCopy refuses what has the fault of a single copy, unless the user says that it is synced.
+func (d *driver) checkOneCopy(fault string) error {
+	if d.syncsAlways {
 		return nil
 	}
 	return sentinel.Invalidf("%s, so by default a power cut loses two minutes of confirmed messages; give the streams 3 replicas on a cluster, "+
@@ -64,18 +63,4 @@ func (d *driver) checkOneCopy(l *link, fault string) error {
 
 func (d *driver) acceptsLoss(stream string) bool {
 	return slices.Contains(d.acceptLoss, stream) || slices.Contains(d.acceptLoss, "*")
-}
-
-// isLocal reports whether the server is at a loopback address, or in this process.
-func (l *link) isLocal() bool {
-	s := l.publisher.dialer.latest.Load()
-	if s == nil {
-		return true
-	}
-	remote := s.RemoteAddr()
-	if remote == nil {
-		return false
-	}
-	address, err := netip.ParseAddrPort(remote.String())
-	return err == nil && address.Addr().IsLoopback()
 }

@@ -5,12 +5,10 @@ package nats_test
 import (
 	"context"
 	"fmt"
-	"net"
 	"testing"
 	"time"
 
 	natsd "github.com/nats-io/nats-server/v2/server"
-	natsgo "github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/mailroom/mailroom/actors"
@@ -43,19 +41,12 @@ func startCluster(t *testing.T, size int) []server {
 	return servers
 }
 
-// farDialer connects to the test's own server, and says that this is on another machine.
-type farDialer struct{}
-
-func (farDialer) Dial(network, address string) (net.Conn, error) {
-	conn, err := net.DialTimeout(network, address, time.Minute)
-	return farConn{conn}, err
+// plainConfig says nothing of the server's disk.
+func (s server) plainConfig() nats.Config {
+	config := s.config()
+	config.SyncsAlways = false
+	return config
 }
-
-type farConn struct{ net.Conn }
-
-func (farConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(192, 0, 2, 1), Port: 4222} }
-
-func (s server) farConfig() nats.Config { return s.config(natsgo.SetCustomDialer(farDialer{})) }
 
 // roundTrip makes a request on a topic, and returns the first error on the way.
 func roundTrip(t *testing.T, config nats.Config, topic string, opts ...broker.Option) error {
@@ -81,10 +72,10 @@ func refusesOneCopy(t *testing.T, err error) {
 	check.Says(t, err, "power cut", "3 replicas", "sync_interval: always", "Config.SyncsAlways", "Config.AcceptLoss")
 }
 
-func TestRefusesOneCopyOnAnotherMachine(t *testing.T) {
+func TestRefusesOneCopy(t *testing.T) {
 	t.Parallel()
 	s := start(t)
-	config := s.farConfig()
+	config := s.plainConfig()
 	refusesOneCopy(t, check.Err(nats.Open(t.Context(), config)))
 	config.AcceptLoss = []string{"other"}
 	refusesOneCopy(t, roundTrip(t, config, "numbers"))
@@ -96,7 +87,6 @@ func TestRefusesOneCopyOnAnotherMachine(t *testing.T) {
 	check.OK(t, roundTrip(t, config, "numbers"))
 	config.AcceptLoss, config.SyncsAlways = nil, true
 	check.OK(t, roundTrip(t, config, "numbers"))
-	check.OK(t, roundTrip(t, nats.Config{URL: config.URL}, "numbers"))
 }
 
 func TestAClusterKeepsSeveralCopies(t *testing.T) {
@@ -104,7 +94,7 @@ func TestAClusterKeepsSeveralCopies(t *testing.T) {
 	for _, size := range []int{2, 3} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
 			s := startCluster(t, size)[0]
-			config, js := s.farConfig(), s.client(t)
+			config, js := s.plainConfig(), s.client(t)
 			check.OK(t, roundTrip(t, config, "numbers"))
 			for _, name := range []string{"numbers", "mailroom.dead", "mailroom.roster"} {
 				check.Equal(t, check.Must(js.Stream(t.Context(), nats.NameOf(name))).CachedInfo().Config.Replicas, size)

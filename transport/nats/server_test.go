@@ -64,7 +64,7 @@ func spawn(t *testing.T) (server, *servertest.Process) {
 }
 
 func (s server) config(options ...natsgo.Option) nats.Config {
-	return nats.Config{URL: "nats://app:" + password + "@" + string(s), Options: append(options, natsgo.Timeout(time.Minute))}
+	return nats.Config{URL: "nats://app:" + password + "@" + string(s), Options: append(options, natsgo.Timeout(time.Minute)), SyncsAlways: true} // no test cuts the power
 }
 
 func (s server) client(t *testing.T) jetstream.JetStream {
