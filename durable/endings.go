@@ -55,7 +55,8 @@ func (t *txn) keepResults(endings []ending) {
 			again = append(again, e)
 			continue
 		} else if e.ticket != nil {
-			isListed[string(e.ticket)], t.results = true, true
+			isListed[string(e.ticket)], t.results = true, append(t.results, e.ticket)
+			t.others = t.others || !t.store.waiters.has(e.ticket) // if there are more elsewhere, their polls find it
 			results = append(results, []any{e.seq, e.lease, e.ticket, e.keepFor.Microseconds(), encode(e.result)})
 		}
 		if e.forget != nil {

@@ -3,8 +3,6 @@ package durable
 import (
 	"slices"
 	"time"
-
-	"github.com/mailroom/mailroom/transport"
 )
 
 // row is a row of messages that is about to be inserted.
@@ -50,17 +48,7 @@ func (t *txn) appendRows(rows []row, p *parcel, follows fence) []row {
 		if r.queue = queue; p.dedup {
 			r.id, r.window = identity(queue, e), t.store.dedupWindowOf(p, t.now)
 		}
-		switch {
-		case p.isFuture():
-			r.ticket = futureTicket(e.GetId())
-		case p.want() == transport.Nothing:
-			r.ticket = p.reminder
-		case p.dedup:
-			r.ticket = r.id
-		default:
-			r.ticket = identity(queue, e)
-		}
-		if r.ticket != nil {
+		if r.ticket = p.ticketIn(queue); r.ticket != nil {
 			p.tickets = append(p.tickets, r.ticket)
 		}
 		rows = append(rows, r)

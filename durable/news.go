@@ -6,9 +6,9 @@ type news struct {
 	keyed    map[string]shardSet // and the shards in which it has new rows
 	unblocks bool
 	timers   bool
-	results  bool
+	results  [][]byte // their tickets
 	members  bool
-	others   bool // the other nodes should hear of an earlier transaction
+	others   bool // the other nodes should look, whatever else it has
 
 	own map[string]appetite // of this node
 }
@@ -59,5 +59,5 @@ func (n *news) concernsOthers() bool {
 			return true
 		}
 	}
-	return n.unblocks || n.timers || n.results || n.members || n.others
+	return n.unblocks || n.timers || n.members || n.others
 }

@@ -109,11 +109,7 @@ func (s *Store) firstInTx(ctx context.Context, tx *sql.Tx, queue string, p *parc
 	if err != nil {
 		return false, err
 	}
-	e := p.stored.GetEnvelope()
-	id, ticket := identity(queue, e), []byte(nil)
-	if p.isFuture() {
-		ticket = futureTicket(e.GetId())
-	}
+	id, ticket := identity(queue, p.stored.GetEnvelope()), p.ticketIn(queue)
 	// A look first, since the insert would lock a row that the keeper may want to delete.
 	known := false
 	err = readRows(func(scanner) { known = true })(tx.QueryContext(ctx,
@@ -126,10 +122,6 @@ func (s *Store) firstInTx(ctx context.Context, tx *sql.Tx, queue string, p *parc
 
 // insertInTx reads the clock in its statement, since a second connection might never be free.
 func (s *Store) insertInTx(ctx context.Context, tx Tx, queue string, p *parcel) error {
-	var ticket []byte
-	if p.isFuture() {
-		ticket = futureTicket(p.stored.GetEnvelope().GetId())
-	}
 	due := sqlf(`clock + ?`, p.wait.Microseconds())
 	if !p.at.IsZero() {
 		due = sqlf(`CAST(? AS BIGINT)`, p.at.UnixMicro())
@@ -137,7 +129,7 @@ func (s *Store) insertInTx(ctx context.Context, tx Tx, queue string, p *parcel) 
 	key := p.keyHash()
 	_, err := s.execIn(ctx, tx, sqlf(insertRows+`SELECT CAST(? AS TEXT), CASE WHEN ? > clock THEN 0 ELSE CAST(? AS INTEGER) END, CAST(? AS INTEGER),
 		nullif(CAST(? AS BIGINT), 0), CAST(? AS {bytes}), clock, ?, {txid}, CAST(? AS {bytes}), CAST(? AS {bytes}) FROM (SELECT {now} AS clock) AS given`,
-		queue, due, firstState(key), p.priority(), key, orNull(ticket), due, encode(p.stored), p.body))
+		queue, due, firstState(key), p.priority(), key, orNull(p.ticketIn(queue)), due, encode(p.stored), p.body))
 	if own := txOf(ctx, s); own != nil && Tx(own.Tx) == tx {
 		own.hasSends.Store(true)
 		return unavailable(err)

@@ -108,6 +108,18 @@ func identity(queue string, e *wire.Envelope) []byte {
 
 func futureTicket(id []byte) []byte { return digest("future", id) }
 
+// ticketIn returns that of its row in a queue, or nil if it has none.
+func (p *parcel) ticketIn(queue string) []byte {
+	switch e := p.stored.GetEnvelope(); {
+	case p.isFuture():
+		return futureTicket(e.GetId())
+	case p.want() == transport.Nothing:
+		return p.reminder
+	default:
+		return identity(queue, e)
+	}
+}
+
 // queues returns those that the parcel goes to.
 func (p *parcel) queues(subscribed func(typ string) []string) []string {
 	e, to := p.stored.GetEnvelope(), p.stored.GetTarget().Address()

@@ -13,8 +13,14 @@ type query struct {
 
 // sqlf returns text with its parameters. An argument that is a query takes the place of its ?.
 func sqlf(text string, args ...any) query {
-	var q query
+	size, count := len(text), 0
+	for _, arg := range args {
+		part, _ := arg.(query)
+		size, count = size+len(part.text), count+max(len(part.args), 1)
+	}
+	q := query{args: make([]any, 0, count)}
 	var out strings.Builder
+	out.Grow(size)
 	for _, arg := range args {
 		var before string
 		before, text, _ = strings.Cut(text, "?")

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
-	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -291,8 +290,8 @@ func (k *keeper) conclude(p *plan, start time.Time) {
 			k.store.waiters.tell(e.ticket, e.result, p.waiters)
 		}
 	}
-	if p.news.results {
-		wait.Poke(k.store.waiters.wake)
+	for _, ticket := range p.news.results { // of cancels and parks too
+		k.store.waiters.recheck(ticket)
 	}
 }
 

@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/mailroom/mailroom/transport"
 )
 
 // sideWriters is how many transactions may store sends while the keeper's is under way. Each takes a connection only meanwhile.
@@ -21,9 +23,9 @@ func (k *keeper) startSideWriter() {
 	}
 }
 
-// isSimple reports whether a write is a send that needs nothing else of a round.
+// isSimple reports whether a write is a send that needs nothing else of a round. One whose outcome is awaited is better off in one, which can also lease it.
 func (w *write) isSimple() bool {
-	return w.parcel != nil && !w.parcel.isForLater()
+	return w.parcel != nil && !w.parcel.isForLater() && w.parcel.want() == transport.Nothing
 }
 
 // writeBeside stores sends until there are none.

@@ -144,7 +144,7 @@ func Open(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) (*St
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.relay = newRelay(s)
 	s.keeper.init(s)
-	s.waiters.store, s.waiters.wake, s.waiters.byTicket = s, make(chan struct{}, 1), map[string]map[*waiter]struct{}{}
+	s.waiters.store, s.waiters.wake, s.waiters.byTicket = s, make(chan struct{}, 1), map[string][]*waiter{}
 	s.tasks.Go(s.waiters.run)
 	s.tasks.Go(s.keeper.run)
 	s.tasks.Go(s.keeper.watchSession)

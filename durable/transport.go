@@ -9,6 +9,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
 )
 
@@ -57,16 +58,28 @@ type destination struct {
 }
 
 func (d destination) Put(m transport.Message) (transport.Sending, error) {
-	return &sending{d.store, newParcel(&m, d.to)}, nil
+	return &sending{store: d.store, parcel: newParcel(&m, d.to)}, nil
 }
 
 type sending struct {
 	store  *Store
 	parcel *parcel
+	waiter *waiter // if its one ticket is known before it is stored
 }
 
 func (s *sending) Accepted(ctx context.Context, _ time.Duration) error {
-	return s.store.put(ctx, s.parcel)
+	p, waiters := s.parcel, &s.store.waiters
+	if p.want() == transport.Nothing || p.stored.GetTarget().Address().Kind != transport.Handler {
+		return s.store.put(ctx, p)
+	}
+	s.waiter = waiters.expect(p.ticketIn(handlerPrefix + p.stored.GetEnvelope().GetType()))
+	err := s.store.put(ctx, p)
+	if err != nil {
+		waiters.giveUp(s.waiter)
+	} else {
+		waiters.begin(s.waiter, p.repeats)
+	}
+	return err
 }
 
 // put commits a parcel, or makes it part of the handler's commit.
@@ -83,9 +96,16 @@ func (s *Store) put(ctx context.Context, p *parcel) error {
 	return err
 }
 
+func (s *sending) await(ctx context.Context, ticket []byte) (*wire.Ending, error) {
+	if s.waiter != nil {
+		return s.store.waiters.awaitBegun(ctx, s.waiter)
+	}
+	return s.store.waiters.await(ctx, ticket)
+}
+
 func (s *sending) Outcome(ctx context.Context) (result transport.Result, err error) {
 	for _, ticket := range s.parcel.tickets {
-		ending, err := s.store.waiters.await(ctx, ticket)
+		ending, err := s.await(ctx, ticket)
 		switch {
 		case errors.Is(err, ErrUnknownFuture) && s.parcel.want() != transport.Reply:
 			return result, fmt.Errorf("%w: an earlier message had this ID and its outcome is not kept, or the subscription was deleted", actors.ErrOutcomeUnknown)

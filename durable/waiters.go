@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -13,36 +14,54 @@ import (
 )
 
 // waiters is the senders that wait for outcomes. The keeper tells each of its own as it records
-// that. One goroutine reads the results that other nodes have stored. It looks a ticket up as its wait begins, and at each poll.
+// that. One goroutine reads the results that other nodes have stored. It looks a ticket up only if it may have missed its result, and at each poll.
 type waiters struct {
 	store *Store
 	wake  chan struct{}
 	since snapshot // its goroutine's own
 
 	mu       sync.Mutex
-	byTicket map[string]map[*waiter]struct{}
+	byTicket map[string][]*waiter
 	fresh    []string // the tickets that are to be looked up
 	count    uint64   // of those that have ever waited
 }
 
 type waiter struct {
-	number uint64
-	told   chan *wire.Ending // nil if the store has nothing under its ticket
+	ticket    string
+	number    uint64            // unborn until its message is stored
+	hasMissed bool              // a result came before that
+	told      chan *wire.Ending // nil if the store has nothing under its ticket
+}
+
+const unborn = math.MaxUint64
+
+// expect comes before a message is stored, so that no result can pass unseen, and its ticket need not be looked up.
+func (w *waiters) expect(ticket []byte) *waiter {
+	one := &waiter{ticket: string(ticket), number: unborn, told: make(chan *wire.Ending, 1)}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.byTicket[one.ticket] = append(w.byTicket[one.ticket], one)
+	return one
+}
+
+// begin follows once the store has the ticket. mayHaveEnded says that its result may be older than the waiter.
+func (w *waiters) begin(one *waiter, mayHaveEnded bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.count++
+	if one.number = w.count; mayHaveEnded || one.hasMissed {
+		w.lookUp(one.ticket)
+	}
 }
 
 // await goes on through an outage, for as long as ctx lasts.
 func (w *waiters) await(ctx context.Context, ticket []byte) (*wire.Ending, error) {
-	w.mu.Lock()
-	w.count++
-	one := &waiter{w.count, make(chan *wire.Ending, 1)}
-	if w.byTicket[string(ticket)] == nil {
-		w.byTicket[string(ticket)] = map[*waiter]struct{}{}
-	}
-	w.byTicket[string(ticket)][one] = struct{}{}
-	w.fresh = append(w.fresh, string(ticket))
-	w.mu.Unlock()
-	wait.Poke(w.wake)
-	var err error
+	one := w.expect(ticket)
+	w.begin(one, true)
+	return w.awaitBegun(ctx, one)
+}
+
+func (w *waiters) awaitBegun(ctx context.Context, one *waiter) (*wire.Ending, error) {
 	select {
 	case ending := <-one.told:
 		if ending == nil {
@@ -50,19 +69,23 @@ func (w *waiters) await(ctx context.Context, ticket []byte) (*wire.Ending, error
 		}
 		return ending, nil
 	case <-ctx.Done():
-		err = ctx.Err()
+		w.giveUp(one)
+		return nil, ctx.Err()
 	case <-w.store.ctx.Done():
-		err = errClosed
+		w.giveUp(one)
+		return nil, errClosed
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.remove(ticket, one)
-	return nil, err
 }
 
-func (w *waiters) remove(ticket []byte, one *waiter) {
-	if delete(w.byTicket[string(ticket)], one); len(w.byTicket[string(ticket)]) == 0 {
-		delete(w.byTicket, string(ticket))
+func (w *waiters) giveUp(one *waiter) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.removeIf(one.ticket, func(other *waiter) bool { return other == one })
+}
+
+func (w *waiters) removeIf(ticket string, leaves func(*waiter) bool) {
+	if w.byTicket[ticket] = slices.DeleteFunc(w.byTicket[ticket], leaves); len(w.byTicket[ticket]) == 0 {
+		delete(w.byTicket, ticket)
 	}
 }
 
@@ -78,13 +101,26 @@ func (w *waiters) soFar() uint64 {
 func (w *waiters) tell(ticket []byte, ending *wire.Ending, upTo uint64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for one := range w.byTicket[string(ticket)] {
-		if one.number <= upTo {
-			w.remove(ticket, one)
+	w.removeIf(string(ticket), func(one *waiter) bool {
+		switch {
+		case one.number <= upTo:
 			one.told <- ending
+		case one.number == unborn:
+			one.hasMissed = true
+		default:
+			w.lookUp(one.ticket)
 		}
-	}
-	w.lookAgain(ticket)
+		return one.number <= upTo
+	})
+}
+
+// recheck has a ticket looked up, if it has waiters.
+func (w *waiters) recheck(ticket []byte) { w.tell(ticket, nil, 0) }
+
+// lookUp needs the lock.
+func (w *waiters) lookUp(ticket string) {
+	w.fresh = append(w.fresh, ticket)
+	wait.Poke(w.wake)
 }
 
 func (w *waiters) run() {
@@ -101,13 +137,13 @@ func (w *waiters) run() {
 		}
 		w.mu.Lock()
 		tickets, upTo, isAnyWaiting := w.fresh, w.count, len(w.byTicket) > 0
-		if w.fresh = nil; isPoll {
+		if w.fresh = nil; isPoll || !w.since.isTaken() && !w.store.dialect.OneWriter {
 			tickets = slices.Collect(maps.Keys(w.byTicket))
 		}
 		tickets = slices.DeleteFunc(tickets, func(ticket string) bool { return w.byTicket[ticket] == nil })
 		w.mu.Unlock()
 		if !isAnyWaiting {
-			w.since = snapshot{}
+			w.since = snapshot{} // or its next read would be of all that has been stored meanwhile
 		} else if err := w.look(tickets, upTo); err != nil { // the next poll will try again
 			w.since = snapshot{}
 		}
@@ -157,7 +193,7 @@ func (w *waiters) lookAtNews(ctx context.Context, upTo uint64, more func(ask fun
 			} else if isShort {
 				w.tell(ticket, decodeEnding(ending), upTo)
 			} else {
-				w.tell(ticket, nil, 0)
+				w.recheck(ticket)
 			}
 		})
 	})
@@ -171,12 +207,4 @@ func (w *waiters) has(ticket []byte) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.byTicket[string(ticket)] != nil
-}
-
-// lookAgain has a ticket looked up, if it still has waiters. It needs the lock.
-func (w *waiters) lookAgain(ticket []byte) {
-	if w.byTicket[string(ticket)] != nil {
-		w.fresh = append(w.fresh, string(ticket))
-		wait.Poke(w.wake)
-	}
 }
