@@ -20,11 +20,11 @@ func (t *txn) blockHeld(condition query) {
 		SELECT seq, queue, key_hash, 1 FROM @messages WHERE ? AND key_hash + 0 > 0 ON CONFLICT (seq) DO NOTHING`, condition), nil)
 }
 
-// unblock follows the deletion of rows that may have blocks.
+// unblock follows the deletion of rows that may have blocks. One that was not deleted after all keeps its block.
 func (t *txn) unblock(seqs []int64) {
 	if len(seqs) > 0 {
 		t.unblocks = true
-		t.send(sqlf(`UPDATE @blocks SET state = 2, written = {txid} WHERE seq ?`, t.store.amongNumbers(seqs)), nil)
+		t.send(sqlf(`UPDATE @blocks SET state = 2, written = {txid} WHERE seq ? AND (SELECT 1 FROM @messages AS m WHERE m.seq = @blocks.seq) IS NULL`, t.store.amongNumbers(seqs)), nil)
 	}
 }
 

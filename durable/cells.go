@@ -3,6 +3,7 @@ package durable
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
@@ -25,10 +26,11 @@ type entitySet struct {
 
 // cell is the state of a key that has rows here. It is read with the first, and goes with the last. The keeper's lock guards it.
 type cell struct {
-	record  *wire.Entity // nil if it has no state
-	damaged error
-	holds   []*hold
-	isCut   bool // a row has been given back, so none may follow
+	record      *wire.Entity // nil if it has no state
+	damaged     error
+	holds       []*hold
+	putOffUntil time.Time // its outcomes are
+	isCut       bool      // a row has been given back, so none may follow
 }
 
 // isPipelined reports whether its row was leased for a durable entity. Such a row has a negative due, which stands for its source.
@@ -62,6 +64,16 @@ func (s *source) dropEmptyCells() {
 		}
 	}
 	s.emptied = s.emptied[:0]
+}
+
+// pinnedShards returns those whose entities' states may have yet to be committed, and so must not be read by another owner.
+func (s *source) pinnedShards() (pinned shardSet) {
+	for key, c := range s.cells {
+		if len(c.holds) > 0 {
+			pinned |= oneShard(shardOf(key))
+		}
+	}
+	return pinned
 }
 
 // alreadyLoaded returns the rows that need not bring their entities' states.
@@ -110,7 +122,7 @@ func (k *keeper) cutAtPark(key int64, id string) {
 	k.mu.Lock()
 	for s := range k.sources {
 		if c := s.cells[key]; c != nil {
-			if i := slices.IndexFunc(c.holds, func(h *hold) bool { return !h.reported }); i >= 0 && string(c.holds[i].decode().GetEnvelope().GetId()) == id {
+			if i := slices.IndexFunc(c.holds, func(h *hold) bool { return !h.reported }); i >= 0 && string(c.holds[i].stored.GetEnvelope().GetId()) == id {
 				behind = append(behind, c.holds[i].cutLine()...)
 			}
 		}

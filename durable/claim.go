@@ -165,8 +165,11 @@ func (t *txn) lease(c *claim, picked query) {
 		var entity []byte
 		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body, &h.isBlocking, &entity)
 		h.key, h.accepted = key.Int64, c.source.clock.localTime(created, now)
-		if _, isLoaded := slices.BinarySearch(c.isLoaded, h.seq); h.isPipelined() && !isLoaded {
-			h.loaded = loadCell(entity)
+		if h.isPipelined() {
+			h.decode() // now, since other goroutines read it through the cell
+			if _, isLoaded := slices.BinarySearch(c.isLoaded, h.seq); !isLoaded {
+				h.loaded = loadCell(entity)
+			}
 		}
 		c.holds, c.bytes = append(c.holds, h), c.bytes+len(h.body)
 	})

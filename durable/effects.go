@@ -1,7 +1,9 @@
 package durable
 
 import (
+	"math/rand/v2"
 	"slices"
+	"time"
 
 	"github.com/mailroom/mailroom/internal/wire"
 )
@@ -21,6 +23,28 @@ func reminderTicket(set, key, name string) []byte {
 }
 
 const resultTicketSize = 20
+
+func (e *effect) size() (bytes int) {
+	for _, p := range e.sends {
+		bytes += len(p.body)
+	}
+	return bytes + len(e.encoded)
+}
+
+// isDue is false for the outcomes of a key that has been put off. It needs the keeper's lock.
+func (o outcome) isDue() bool {
+	return o.hold.cell == nil || !time.Now().Before(o.hold.cell.putOffUntil)
+}
+
+// putOffBlocked follows a round that has waited for a handler's transaction. Each key that sent
+// with an ID tries again at a time of its own, so that only the one at fault goes on waiting.
+func putOffBlocked(outcomes []outcome) {
+	for _, o := range outcomes {
+		if o.effect != nil && slices.ContainsFunc(o.effect.sends, func(p *parcel) bool { return p.dedup }) {
+			o.hold.cell.putOffUntil = time.Now().Add(rand.N(4 * blockedPause))
+		}
+	}
+}
 
 // sendsOf returns the messages that the outcomes' commands have sent.
 func sendsOf(outcomes []outcome) (parcels []*parcel) {

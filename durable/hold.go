@@ -86,7 +86,7 @@ func (h *hold) report(o outcome) {
 	var behind []transport.Held
 	k.mu.Lock()
 	if !h.gone && !h.reported {
-		if o.ending != nil && o.ending.forget == nil && h.effect != nil {
+		if o.isSuccess && h.effect != nil {
 			if o.effect = h.effect; o.effect.isChanged {
 				h.cell.record = o.effect.record
 			}
@@ -104,7 +104,7 @@ func (h *hold) report(o outcome) {
 func (*hold) Instant() {}
 
 func (h *hold) Settle(_ context.Context, r transport.Result) error {
-	h.report(outcome{ending: h.endingOf(r)})
+	h.report(outcome{ending: h.endingOf(r), isSuccess: r.IsHandled && r.Err == nil})
 	return nil
 }
 
@@ -160,7 +160,9 @@ func (h *hold) drop() {
 	}
 	s := h.source
 	h.leaveLine(false)
-	h.leaveCell()
+	if h.leaveCell(); h.cell != nil && s.owned != s.serving { // a shard may have been waiting for it
+		s.keeper.wantSync()
+	}
 	h.gone, s.bytes = true, s.bytes-len(h.body)
 	if delete(s.holds, h.seq); len(s.holds) == 0 {
 		if s.alone || s.hasSuspects {

@@ -218,7 +218,7 @@ func (k *keeper) run() {
 			return
 		}
 		syncErr := k.syncIfDue()
-		if p, err := k.round(); isOwnFault(err) && len(p.writes) > 0 {
+		if p, err := k.round(); isBlocked(err) || isOwnFault(err) && len(p.writes) > 0 {
 			k.owesRound = true
 			k.hear()
 		} else if err = cmp.Or(err, syncErr); err != nil {

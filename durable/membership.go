@@ -55,7 +55,7 @@ func (k *keeper) wantSync() {
 func (k *keeper) syncIfDue() error {
 	k.mu.Lock()
 	isDue := k.needsSync.Load() || !time.Now().Before(k.nextSync)
-	hasOutcomesFirst := k.session.isLost && len(k.outcomes) > 0 // whose messages would otherwise run again
+	hasOutcomesFirst := k.session.isLost && slices.ContainsFunc(k.outcomes, outcome.isDue) // whose messages would otherwise run again
 	k.mu.Unlock()
 	if !isDue || hasOutcomesFirst {
 		return nil
@@ -246,7 +246,7 @@ func (s *source) decide(r roster, session int64) (u update, hasStrays bool) {
 		if m.GetLeaving() && !s.tenure.isClosed { // it is draining
 			share = m.shards.count()
 		}
-		m.shards, u.serving, hasStrays = s.tenure.shed(m.shards, s.slowShards(), share)
+		m.shards, u.serving, hasStrays = s.tenure.shed(m.shards, s.slowShards(), s.pinnedShards(), share)
 		if m.shards.count() > share {
 			s.keeper.syncSoon()
 		}

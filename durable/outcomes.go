@@ -10,16 +10,39 @@ import (
 
 // outcome is something to record about a hold. With nothing set, its row is released.
 type outcome struct {
-	hold   *hold
-	ending *ending // if it is done with
-	next   []row   // which then take its place
-	effect *effect // of a durable entity's command that has succeeded
+	hold      *hold
+	ending    *ending // if it is done with
+	next      []row   // which then take its place
+	isSuccess bool
+	effect    *effect // of a durable entity's command that has succeeded
 
 	deferred bool
 	wait     time.Duration // before its retry
 	attempts int
 
 	newKey string // that of its entity, if the row had another
+}
+
+// takeOutcomes returns the first that one transaction can have, and keeps each key's in order. It needs the lock.
+func (k *keeper) takeOutcomes() (taken []outcome) {
+	size, isLeft := 0, map[*cell]bool{}
+	k.outcomes = slices.DeleteFunc(k.outcomes, func(o outcome) bool {
+		switch c := o.hold.cell; {
+		case o.hold.gone:
+			return true
+		case c != nil && (isLeft[c] || !o.isDue() || size >= maxBatchBytes):
+			isLeft[c] = true
+			return false
+		case o.effect != nil:
+			size += o.effect.size()
+		}
+		taken = append(taken, o)
+		return true
+	})
+	if size >= maxBatchBytes {
+		k.poke()
+	}
+	return taken
 }
 
 // record returns the rows that it has deleted, once it has run.

@@ -126,7 +126,7 @@ func (k *keeper) plan(now time.Time) *plan {
 	defer k.mu.Unlock()
 	p := &plan{claimant: claimant{k.session.pass, randomID()}, own: map[string]appetite{}}
 	p.renews = k.session.id != 0 && !k.session.isLost && k.session.validUntil.Sub(now) < k.store.lease*3/4
-	p.outcomes, k.outcomes, k.inRound = slices.DeleteFunc(k.outcomes, func(o outcome) bool { return o.hold.gone }), nil, true
+	p.outcomes, k.inRound = k.takeOutcomes(), true
 	for _, o := range p.outcomes {
 		if o.hold.leaveLine(o.ending != nil); o.ending != nil {
 			o.ending.mayBlock = o.hold.isBlocking
@@ -234,6 +234,9 @@ func (k *keeper) undo(p *plan, err error) {
 		k.session.doubtful = append(k.session.doubtful, p.claimant.lease)
 		k.wantSync()
 	} else if isOwnFault(err) {
+		if isBlocked(err) {
+			putOffBlocked(p.outcomes)
+		}
 		for _, c := range p.claims {
 			c.undo()
 		}

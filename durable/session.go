@@ -101,6 +101,11 @@ func (k *keeper) loseSession() []*hold {
 	k.session.isLost = true
 	k.session.term.End()
 	k.wantSync()
+	for s := range k.sources {
+		for _, c := range s.cells {
+			c.isCut = true // its state may never be committed
+		}
+	}
 	return k.allHolds()
 }
 

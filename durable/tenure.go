@@ -39,9 +39,9 @@ func (s *shardTenure) giveUp() bool {
 	return lease != nil
 }
 
-// shed begins to give up the shards beyond a share, the slow ones last. It returns those that the node must
+// shed begins to give up the shards beyond a share, the slow ones last. A pinned one does not go yet. It returns those that the node must
 // still own, those of them that it is to serve, and whether any entities must now be stopped.
-func (t *tenure) shed(owned, slow shardSet, share int) (kept, staying shardSet, hasStrays bool) {
+func (t *tenure) shed(owned, slow, pinned shardSet, share int) (kept, staying shardSet, hasStrays bool) {
 	var movable shardSet
 	for i := range t.shards {
 		s := &t.shards[i]
@@ -50,7 +50,7 @@ func (t *tenure) shed(owned, slow shardSet, share int) (kept, staying shardSet, 
 		}
 		s.earlier = slices.DeleteFunc(s.earlier, (*transport.Lease).IsFree)
 		switch isLeaving := !s.leavesBy.IsZero(); {
-		case !owned.has(i) || isLeaving && len(s.earlier) == 0:
+		case !owned.has(i) || isLeaving && len(s.earlier) == 0 && !pinned.has(i):
 			*s = shardTenure{}
 			continue
 		case isLeaving && !t.isClosed && time.Now().After(s.leavesBy):

@@ -149,7 +149,7 @@ func (m *Mailbox[T]) tellSinks(t *Ticket, o outcome) {
 	if t == nil {
 		return
 	}
-	result := message.Outcome{Err: o.senderError(), DeadLettered: o.fate == dead}
+	result := message.Outcome{Err: o.senderError(), DeadLettered: o.fate == dead, IsHandled: o.fate == handled}
 	if t.reply != nil && o.fate == handled {
 		result.Replied, result.Reply = true, t.reply.Boxed()
 	}

@@ -109,6 +109,7 @@ type Result struct {
 	Err          *RemoteError // nil if it was handled, or dropped by a rule
 	Reply        *Payload
 	DeadLettered bool // the consumer has a dead letter of it
+	IsHandled    bool // its handler succeeded, so it was not dropped; set only for a Receipt
 }
 
 // RemoteError is the failure of a handler in another process. A timeout, or a

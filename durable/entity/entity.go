@@ -33,7 +33,7 @@ type Config struct {
 	// Name is the actor's, and that under which the states are stored. Keep it stable.
 	Name  string
 	Store *durable.Store
-	// Options are those of actors.Entities, such as a mailbox or a supervisor.
+	// Options are those of actors.Entities, such as a mailbox or a supervisor. Stages are for messages of type any.
 	Options []actors.Option
 
 	// Revision numbers the shape of the state, from 0. Raise it for a change that is more than an added field.
@@ -126,12 +126,28 @@ func Start[S any](sys *actors.System, cfg Config, commands ...Command[S]) (*Set[
 		func(_ context.Context, key string) (runner[S], error) { return runner[S]{s, key}, nil },
 		append(slices.Clip(cfg.Options), func(sp *router.Spec) {
 			sp.Require(!sp.IsLocal, "Local: a durable entity has one owner among all the nodes")
+			sp.Require(sp.Mailbox.DedupKey == nil, "Distinct and NoDuplicates would drop a command that must run again; send it with actors.ID")
+			for i, given := range sp.Stages {
+				if stages, ok := given.(router.Stages[any]); ok && stages != nil {
+					sp.Stages[i] = forCommands[S](stages)
+				}
+			}
 			sp.IsDurable, sp.Only, sp.Code = true, types, fmt.Sprint(reflect.TypeFor[S]().PkgPath(), ".", reflect.TypeFor[S]().Name())
 		})...)
 	if err != nil {
 		return nil, err
 	}
 	return s, nil
+}
+
+func forCommands[S any](stages router.Stages[any]) router.Stages[commandOf[S]] {
+	return func(next func(context.Context, commandOf[S]) error) (func(context.Context, commandOf[S]) error, error) {
+		h, err := stages(func(ctx context.Context, msg any) error { return next(ctx, msg) })
+		if h == nil {
+			return nil, err
+		}
+		return func(ctx context.Context, msg commandOf[S]) error { return h(ctx, msg) }, err
+	}
 }
 
 func (c Command[S]) check(conn *router.System, store *durable.Store) error {

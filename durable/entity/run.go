@@ -27,6 +27,9 @@ type running struct {
 // Receive decodes the state afresh for each command, so one that fails leaves nothing behind in it.
 func (r runner[S]) Receive(ctx context.Context, msg commandOf[S]) error {
 	s := r.set
+	if !s.takes(reflect.TypeOf(msg)) {
+		return supervisor.Permanent(sentinel.Invalidf("a stage has given %q a %T, which is not one of its commands", s.name, msg))
+	}
 	ctx, command, err := s.store.Begin(ctx, r.key)
 	if command == nil {
 		return err

@@ -42,7 +42,7 @@ func merge(stored, known, next any) (_ any, err error) {
 		for name, value := range storedFields {
 			_, isKnown := knownFields[name]
 			switch _, stays := next[name]; {
-			case isKnown && stays:
+			case stays:
 				if next[name], err = merge(value, knownFields[name], next[name]); err != nil {
 					return nil, err
 				}

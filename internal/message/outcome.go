@@ -11,6 +11,7 @@ type Outcome struct {
 	Replied      bool
 	Reply        any
 	DeadLettered bool
+	IsHandled    bool // its handler succeeded
 }
 
 // Sink is told of a message's outcome. Its methods are those of transport.Receipt, but nothing is encoded.

@@ -77,7 +77,7 @@ func (f *followed) IsInstant() bool {
 }
 
 func (f *followed) Settle(ctx context.Context, o message.Outcome) error {
-	sys, result := f.actor.System(), transport.Result{DeadLettered: o.DeadLettered}
+	sys, result := f.actor.System(), transport.Result{DeadLettered: o.DeadLettered, IsHandled: o.IsHandled}
 	if o.Err == nil && (f.want == transport.Reply || f.want == transport.AnyReply && o.Replied) {
 		var buffer *[]byte
 		if f.received == nil {

@@ -54,7 +54,7 @@ func (*Inbound) IsInstant() bool { return true }
 
 // Settle implements message.Sink.
 func (in *Inbound) Settle(ctx context.Context, o message.Outcome) error {
-	result := transport.Result{DeadLettered: o.DeadLettered}
+	result := transport.Result{DeadLettered: o.DeadLettered, IsHandled: o.IsHandled}
 	if o.Err != nil {
 		result.Err = in.wire.Registry().EncodeError(o.Err)
 	}
