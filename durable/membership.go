@@ -2,23 +2,14 @@ package durable
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
-
-	"google.golang.org/protobuf/proto"
-
-	"github.com/mailroom/mailroom/internal/wire"
-	"github.com/mailroom/mailroom/transport"
 )
 
 // Between its rounds, the keeper brings its node's members up to date, and ends the sessions that have run out. Each member takes
 // free shards up to its share, and gives up those beyond it. Every change is made under one lock, and raises the store's
 // epoch, by which the other nodes notice it. Sends and claims never take that lock.
-
-// turnLength is the least time for which one build has the keys of an Entities while another waits with commands of its own.
-const turnLength = time.Second
 
 // census is one reading of who is there.
 type census struct {
@@ -26,16 +17,6 @@ type census struct {
 	epoch, now micros
 	expired    []int64 // the sessions of other nodes
 	hasOwn     bool
-}
-
-// update is what is to become of a source's member.
-type update struct {
-	source   *source
-	member   member
-	serving  shardSet
-	isGone   bool
-	isNeeded bool    // the store has something else
-	outside  []*hold // whose keys are not in its shards, and have no block
 }
 
 // consumedQueues returns those that any node consumed at the last census.
@@ -196,132 +177,4 @@ func (k *keeper) writeMembers(t *txn, own pass) (pass, census, []update) {
 	t.members = true
 	t.query(`UPDATE @epoch SET latest = CASE WHEN latest < {now} THEN {now} ELSE latest + 1 END RETURNING latest`, nil, func(scan scanner) { scan(&c.epoch) })
 	return own, c, updates
-}
-
-// decide returns an update for each source. A shard that is to go is served no more from here on, whatever becomes of the transaction.
-func (k *keeper) decide(t *txn, c census, session int64) (updates []update) {
-	var strays []transport.Consumer
-	var outsiders []int
-	k.mu.Lock()
-	for s := range k.sources {
-		if t.err != nil {
-			break
-		}
-		u, hasStrays := s.decide(c.roster, session)
-		if hasStrays {
-			strays = append(strays, s.tenure.entities)
-		}
-		if s.tenure != nil && u.serving == 0 && !u.member.GetLeaving() {
-			outsiders = append(outsiders, len(updates))
-		}
-		updates = append(updates, u)
-		c.roster = append(slices.DeleteFunc(slices.Clone(c.roster), func(m member) bool { return m.id == s.id }), u.member)
-	}
-	k.mu.Unlock()
-	for _, entities := range strays {
-		entities.Rebalance()
-	}
-	for _, i := range outsiders {
-		k.considerTurn(t, c, &updates[i])
-	}
-	return updates
-}
-
-// decide needs the keeper's lock.
-func (s *source) decide(r roster, session int64) (u update, hasStrays bool) {
-	recorded, isRecorded := r.find(s.id)
-	m := member{Member: s.describe(), id: s.id, session: session}
-	if recorded.session == session {
-		m.shards = s.owned & recorded.shards
-	}
-	rivals := r.rivalsOf(m)
-	share := rivals.shareOf(m)
-	if m.shards&rivals.shards() != 0 { // it has gained a queue whose keys another has, so it must start afresh
-		m.Queues, share = recorded.GetQueues(), 0
-	}
-	if s.tenure == nil {
-		m.shards = m.shards.first(share)
-		u.serving = m.shards
-	} else {
-		if m.GetLeaving() && !s.tenure.isClosed { // it is draining
-			share = m.shards.count()
-		}
-		m.shards, u.serving, hasStrays = s.tenure.shed(m.shards, s.slowShards(), s.pinnedShards(), share)
-		if m.shards.count() > share {
-			s.keeper.syncSoon()
-		}
-	}
-	s.owned = m.shards
-	s.serve(s.serving&u.serving, s.queues)
-
-	var gained shardSet
-	if !m.GetLeaving() {
-		gained = (^(rivals.shards() | m.shards)).first(share - m.shards.count())
-	}
-	m.shards, u.serving = m.shards|gained, u.serving|gained
-	u.source, u.member, u.isGone = s, m, m.GetLeaving() && m.shards == 0
-	for _, h := range s.holds {
-		if h.key != 0 && !h.isBlocking && !m.shards.hasKey(h.key) {
-			u.outside = append(u.outside, h)
-		}
-	}
-	if u.isGone {
-		u.isNeeded = isRecorded
-	} else {
-		u.isNeeded = recorded.session != session || recorded.shards != m.shards || !proto.Equal(recorded.Member, m.Member) ||
-			gained != 0 || s.tenure != nil && s.tenure.leased() != u.serving
-	}
-	return u, hasStrays
-}
-
-// describe needs the keeper's lock.
-func (s *source) describe() *wire.Member {
-	m := &wire.Member{Queues: s.wanted, Leaving: s.closed || s.keeper.draining || s.givesWay()}
-	if s.intake != nil {
-		m.Types = s.intake.types
-	}
-	for revision := 1; s.set != nil && revision <= s.set.revision; revision++ { // so that the build which reads the most owns the keys
-		m.Types = append(m.Types, fmt.Sprint("revision ", revision))
-	}
-	if s.tenure != nil {
-		m.Entities, m.AskedMicros = s.tenure.name, s.tenure.asked
-	}
-	return m
-}
-
-// apply acts on an update that has been committed. It needs the keeper's lock.
-func (u update) apply(epoch micros) {
-	s, k := u.source, u.source.keeper
-	for _, h := range u.outside {
-		h.isBlocking = true
-	}
-	if s.owned = u.member.shards; s.tenure != nil {
-		s.tenure.serve(u.serving, epoch, k.session.term)
-	}
-	s.serve(u.serving, u.member.GetQueues())
-	s.isListed = !u.isGone
-	s.leaveIfDone()
-}
-
-// syncSoon needs the lock.
-func (k *keeper) syncSoon() { k.nextSync = time.Now().Add(pollEvery) }
-
-// considerTurn has an Entities ask for the keys, if commands wait that only its build takes.
-func (k *keeper) considerTurn(t *txn, c census, u *update) {
-	rivals := c.rivalsOf(u.member)
-	leader, exists := rivals.leader()
-	if !exists || u.member.takesAllOf(leader) || rivals.surpasses(u.member) {
-		return
-	}
-	isWaiting := false
-	if hasSettled := rivals.shards().count() == shardCount && c.now > after(c.epoch, turnLength); hasSettled {
-		for _, queue := range u.member.GetQueues() {
-			isWaiting = isWaiting || !slices.Contains(leader.GetQueues(), queue) && t.hasWork(queue)
-		}
-	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.syncSoon(); isWaiting {
-		u.source.tenure.asked, u.member.AskedMicros, u.isNeeded = c.now, c.now, true
-	}
 }

@@ -2,12 +2,8 @@ package durable
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"time"
-
-	"github.com/mailroom/mailroom/actors"
-	"github.com/mailroom/mailroom/transport"
 )
 
 // plan is what one round does.
@@ -68,42 +64,6 @@ func (k *keeper) transact(w *writer, work func(*txn)) error {
 	}
 	defer cancel()
 	return w.transact(ctx, work)
-}
-
-// answer tells the writes of a round how it ended, or puts them first in line again. If the database has
-// refused it for something in it, they try again with half the company, so that only the one at fault fails.
-func (k *keeper) answer(p *plan, err error) {
-	if len(p.writes) == 0 {
-		return
-	}
-	k.mu.Lock()
-	if !isOwnFault(err) {
-		k.fault = err
-	}
-	for _, parcel := range p.parcels() {
-		if k.faultSize = max(k.faultSize, len(parcel.body)); k.fault == nil {
-			k.faultSize = 0
-		}
-	}
-	var again, told []*write
-	for _, w := range p.writes {
-		switch {
-		case p.isPutOff && w.parcel != nil:
-			again = append(again, w)
-		case isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown):
-			w.company, again = len(p.writes)/2, append(again, w)
-		default:
-			told = append(told, w)
-		}
-	}
-	if again != nil {
-		k.writes = append(again, k.writes...)
-		k.poke()
-	}
-	k.mu.Unlock()
-	for _, w := range told {
-		w.done <- err
-	}
 }
 
 func (p *plan) parcels() (parcels []*parcel) {
@@ -220,137 +180,5 @@ func (k *keeper) execute(t *txn, p *plan) {
 	}
 	if p.cleaning != nil {
 		t.cleanUp(p.cleaning)
-	}
-}
-
-// undo follows a round that has failed. Unless the database refused it, what was read of that may no longer hold.
-func (k *keeper) undo(p *plan, err error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.endRound()
-	k.outcomes = append(p.outcomes, k.outcomes...)
-	k.check, k.owesNotice = k.check || len(p.checks) > 0, k.owesNotice || p.announces
-	if errors.Is(err, actors.ErrOutcomeUnknown) && len(p.claims) > 0 {
-		k.session.doubtful = append(k.session.doubtful, p.claimant.lease)
-		k.wantSync()
-	} else if isOwnFault(err) {
-		if isBlocked(err) {
-			putOffBlocked(p.outcomes)
-		}
-		for _, c := range p.claims {
-			c.undo()
-		}
-		return
-	}
-	k.timers = timerFront{}
-	for s := range k.sources {
-		s.forget()
-	}
-}
-
-// endRound needs the lock.
-func (k *keeper) endRound() {
-	k.inRound, k.soleWriterSince = false, time.Time{}
-	if k.isSoleWriter {
-		k.soleWriterSince = time.Now()
-	}
-	broadcast(&k.changed)
-}
-
-// conclude acts on a round that has committed.
-func (k *keeper) conclude(p *plan, start time.Time) {
-	k.mu.Lock()
-	k.endRound()
-	if p.needed() {
-		k.isFar = k.store.dialect.Pipeline != nil && time.Since(start) >= farRound
-	}
-	lost := slices.DeleteFunc(p.checks, func(h *hold) bool { return p.held[h.fence] })
-	if p.renews && !p.isRenewed {
-		lost = k.loseSession()
-	} else if p.renews && !k.session.isLost && k.session.extend(start, k.store.lease) {
-		k.wantSync() // for new leases
-	}
-	k.schedule(p, start)
-	for _, o := range p.outcomes {
-		if h := o.hold; o.ending == nil && p.held[h.fence] { // it was not put back, so its handler's transaction did commit
-			k.outcomes = append(k.outcomes, outcome{hold: h, ending: h.endingOf(transport.Result{})})
-			k.poke()
-		} else {
-			h.drop()
-		}
-	}
-	for _, c := range p.claims {
-		c.conclude(p.snapshot, start)
-	}
-	if p.outlook != nil {
-		k.noteOutlook(p.outlook)
-	}
-	k.noteNews(p.news, p.claims)
-	k.mu.Unlock()
-	k.revoke(lost)
-	for _, o := range p.outcomes {
-		if e := o.ending; e != nil && e.ticket != nil && p.deleted[e.fence] {
-			k.store.waiters.tell(e.ticket, e.result, p.waiters)
-		}
-	}
-	for _, ticket := range p.news.results { // of cancels and parks too
-		k.store.waiters.recheck(ticket)
-	}
-}
-
-// noteOutlook tells the sources what other transactions have left for them. It needs the lock.
-func (k *keeper) noteOutlook(o *outlook) {
-	for s := range k.sources {
-		for _, queue := range s.queues {
-			if s.mayHave |= o.arrivals.causeIn(queue, s.serving); o.unblocked[queue]&s.serving != 0 {
-				s.mayHave |= endedBlocks
-			}
-		}
-	}
-}
-
-// noteNews tells the sources that have not claimed since, and starts a round if any is hungry. It needs the lock.
-func (k *keeper) noteNews(n news, claims []*claim) {
-	for s := range k.sources {
-		if !slices.ContainsFunc(claims, func(c *claim) bool { return c.source == s }) {
-			for _, queue := range s.queues {
-				s.mayHave |= n.causeIn(queue, s.serving)
-			}
-		}
-		if s.isHungry() {
-			k.poke()
-		}
-	}
-}
-
-// schedule sets when the keeper wakes by itself.
-func (k *keeper) schedule(p *plan, start time.Time) {
-	if p.isPoll {
-		k.nextPoll = start.Add(pollEvery)
-	}
-	if o := p.outlook; o != nil {
-		k.nextDue, k.timers = start.Add(max(o.until(o.next()), time.Millisecond)), timerFront{o.rows, p.snapshot}
-		if o.epoch != k.epoch || o.sessions <= o.now {
-			k.wantSync()
-		} else if end := time.Now().Add(o.until(o.sessions)); end.Before(k.nextPoll) {
-			k.nextPoll = end
-		}
-	}
-	if pause := max(start.Sub(k.expectedAt)/4, quickPoll); pause < pollEvery {
-		if soon := start.Add(pause); soon.Before(k.nextPoll) {
-			k.nextPoll = soon
-		}
-		if p.outlook != nil && k.store.dialect.Notify != "" { // for the commits that had no notice
-			p.outlook.arrivals.own = p.own
-			if p.outlook.arrivals.concernsOthers() {
-				k.owesNotice = true
-				k.poke()
-			}
-		}
-	}
-	if p.cleaning != nil {
-		if k.cleaned = *p.cleaning; !k.cleaned.isUnfinished {
-			k.nextClean = start.Add(cleanEvery)
-		}
 	}
 }

@@ -2,7 +2,6 @@ package durable
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/mailroom/mailroom/transport"
@@ -63,20 +62,4 @@ func (k *keeper) writeBeside() {
 	broadcast(&k.changed)
 	k.mu.Unlock()
 	w.release()
-}
-
-// takeWrites returns the first that one transaction can have. It needs the lock.
-func (k *keeper) takeWrites(mayTake func(*write) bool) []*write {
-	n, limit := 0, maxBatch
-	for size := 0; n < len(k.writes) && size < maxBatchBytes; n++ {
-		w := k.writes[n]
-		if limit = min(limit, w.company); n >= limit || !mayTake(w) {
-			break
-		} else if w.parcel != nil {
-			size += len(w.parcel.body)
-		}
-	}
-	taken := slices.Clone(k.writes[:n])
-	k.writes = slices.Delete(k.writes, 0, n)
-	return taken
 }
