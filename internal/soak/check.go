@@ -19,10 +19,14 @@ type trail struct {
 // examine checks events, which are in order of time.
 func examine(events []*event) *verdict {
 	v := &verdict{tallies: map[string]*tally{}}
-	var samples, counters []*event
+	var samples, counters, transfers []*event
 	var trails []*trail
 	byNote := map[note]*trail{}
 	for _, e := range events {
+		if e.Path == transferPath {
+			transfers = append(transfers, e)
+			continue
+		}
 		switch e.What {
 		case faulted:
 			v.faults = append(v.faults, e)
@@ -62,6 +66,7 @@ func examine(events []*event) *verdict {
 		v.fail(tooLittle, "the run did not finish")
 	}
 	v.checkCounters(counters)
+	v.checkTransfers(transfers)
 	v.checkLevel(samples)
 	return v
 }

@@ -49,7 +49,25 @@ func newStory(p path) *story {
 	for _, kind := range faultKinds() {
 		s.fault(kind, "w4.1", 1000)
 	}
+	s.addTransfers()
 	return s
+}
+
+// addTransfers moves 5 cents a second from wallet a to wallet b, and asks for the last transfer twice.
+func (s *story) addTransfers() {
+	paid := 0
+	for i := range 100 {
+		n, at, r := note{Path: transferPath, From: "w1.1", N: i, Key: "a"}, second(float64(i)), receipt{}
+		if !n.poisoned() {
+			paid++
+			r = receipt{Paid: true, Serial: paid}
+		}
+		s.events = append(s.events, &event{What: asked, note: n, At: at, Payment: payment{"b", 5}}, &event{What: answered, note: n, At: at, Receipt: r})
+	}
+	again := *s.events[len(s.events)-1]
+	s.events = append(s.events, &again,
+		&event{What: audited, note: note{Path: transferPath, Key: "a"}, At: second(100), Wallet: wallet{Cents: -5 * paid, Transfers: paid}},
+		&event{What: audited, note: note{Path: transferPath, Key: "b", N: 1}, At: second(100), Wallet: wallet{Cents: 5 * paid, Deposits: paid}})
 }
 
 func (s *story) fault(kind faultKind, victim string, at float64) {
@@ -153,6 +171,33 @@ func TestPlantedFaultsOfCountersAreFound(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newStory(paths()[slices.IndexFunc(paths(), func(p path) bool { return p.counted })])
+			c.plant(s)
+			check.Equal(t, s.problems(), c.want)
+		})
+	}
+}
+
+func TestPlantedFaultsOfTransfersAreFound(t *testing.T) {
+	failedTry := func(s *story) {
+		s.events = append(s.events, &event{What: unsure, note: s.find(asked, 50).note, Since: second(50), At: second(50)})
+	}
+	for name, c := range map[string]struct {
+		plant func(*story)
+		want  []problemKind
+	}{
+		"a lost deposit":                 {func(s *story) { s.find(audited, 1).Wallet.Cents -= 5; s.fault(kill, "w2.1", 50.5) }, []problemKind{loss}},
+		"a transfer that was made twice": {func(s *story) { s.find(audited, 0).Wallet.Cents -= 5; s.find(audited, 1).Wallet.Cents += 5 }, []problemKind{loss}},
+		"a refusal that was paid":        {func(s *story) { s.find(answered, 50).Receipt.Paid = false }, []problemKind{loss}},
+		"a wallet that is gone":          {func(s *story) { s.drop(s.find(audited, 1)) }, []problemKind{loss}},
+		"no answer":                      {func(s *story) { s.drop(s.find(answered, 46)) }, []problemKind{loss}},
+		"another reply to a repeat":      {func(s *story) { s.find(answered, 99).Receipt.Serial++ }, []problemKind{repeat}},
+		"two transfers from one state":   {func(s *story) { s.find(answered, 50).Receipt.Serial++ }, []problemKind{twoOwners}},
+		"a receipt for a failure":        {func(s *story) { s.find(answered, 46).Receipt.Paid = true }, []problemKind{wrong}},
+		"a needless error":               {failedTry, []problemKind{wrong}},
+		"an error at a cut":              {func(s *story) { failedTry(s); s.fault(storeCut, "w1.1", 50) }, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newStory(path{name: transferPath})
 			c.plant(s)
 			check.Equal(t, s.problems(), c.want)
 		})

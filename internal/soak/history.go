@@ -21,7 +21,9 @@ const (
 	accepted what = "accepted" // a send returned nil, or an outbox row was committed
 	refused  what = "refused"  // it returned an error, and so must not be handled
 	unsure   what = "unsure"   // it returned an error that leaves its outcome open
-	answered what = "answered" // a request got its handler's error
+	answered what = "answered" // a request got its handler's error, or a transfer its outcome
+	asked    what = "asked"    // a transfer is about to have its first try
+	audited  what = "audited"  // a wallet was read, after all the traffic
 	handled  what = "handled"  // a handler succeeded, or its transaction was committed
 	buried   what = "buried"   // a process heard of a dead letter
 	dead     what = "dead"     // a dead letter was listed
@@ -67,6 +69,9 @@ type event struct {
 	Text        string    `json:",omitempty"`
 	Fault       faultKind `json:",omitempty"`
 	Usage       usage     `json:",omitzero"`
+	Payment     payment   `json:",omitzero"`
+	Receipt     receipt   `json:",omitzero"`
+	Wallet      wallet    `json:",omitzero"`
 }
 
 func nodeOf(process string) string {

@@ -62,6 +62,9 @@ func (k soak) run(ctx context.Context) (err error) {
 	if err := stops.Wait(); err != nil {
 		return err
 	}
+	if err := srv.auditWallets(ctx, k.dir, f.history); err != nil {
+		return err
+	}
 	return srv.collect(ctx, f.history)
 }
 
@@ -128,11 +131,16 @@ func (k soak) torment(ctx context.Context, abort func(), f *fleet) error {
 	return cmp.Or(errors.Join(failures...), ctx.Err())
 }
 
-// drain stops the traffic, and waits until the servers have had no backlog for a second.
+// drain stops the traffic, and waits for what it has left.
 func drain(ctx context.Context, f *fleet, srv *servers) error {
 	for _, s := range f.slots {
 		s.tell(func(o *order) { o.Quiet = true })
 	}
+	return awaitBacklog(ctx, srv, f.history)
+}
+
+// awaitBacklog waits until the servers have had no backlog for a second.
+func awaitBacklog(ctx context.Context, srv *servers, h *history) error {
 	const pause = 200 * time.Millisecond
 	for began, empty := time.Now(), time.Duration(0); empty < time.Second && sleep(ctx, pause); {
 		switch n, err := srv.backlog(ctx); {
@@ -141,7 +149,7 @@ func drain(ctx context.Context, f *fleet, srv *servers) error {
 		case n == 0:
 			empty += pause
 		case time.Since(began) > drainLimit:
-			f.history.add(event{What: broken, Text: fmt.Sprintf("%d messages were still in the store or broker %v after the traffic", n, drainLimit)})
+			h.add(event{What: broken, Text: fmt.Sprintf("%d messages were still in the store or broker %v after the traffic", n, drainLimit)})
 			return nil
 		default:
 			empty = 0

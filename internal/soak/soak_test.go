@@ -56,14 +56,18 @@ func TestShortSoak(t *testing.T) {
 
 func TestARealLossIsFound(t *testing.T) {
 	var planted []note
-	for _, name := range []string{"cluster-keyed", "store-keyed", "broker-keyed"} {
+	for _, name := range []string{"cluster-keyed", "store-keyed", "broker-keyed", transferPath} {
 		planted = append(planted, note{Path: name, From: "w1.1", N: 1})
 	}
 	v := runFor(t, soak{seed: 1, length: 6 * time.Second, swallow: planted})
 	losses := slices.DeleteFunc(v.problems, func(p problem) bool { return p.kind != loss })
 	check.Equal(t, len(losses), len(planted))
 	for i, p := range losses[:min(len(losses), len(planted))] {
-		check.Says(t, errors.New(p.text), planted[i].Path+" #1 from w1.1")
+		if planted[i].Path == transferPath { // a lost deposit shows only in its wallet
+			check.Says(t, errors.New(p.text), transferPath+": wallet")
+		} else {
+			check.Says(t, errors.New(p.text), planted[i].Path+" #1 from w1.1")
+		}
 	}
 }
 

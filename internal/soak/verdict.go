@@ -39,12 +39,13 @@ type tally struct {
 
 // verdict is what the checker found. A run passes if it has no problems.
 type verdict struct {
-	length   time.Duration
-	faults   faults
-	tallies  map[string]*tally
-	counts   counts
-	levels   []string
-	problems []problem
+	length    time.Duration
+	faults    faults
+	tallies   map[string]*tally
+	counts    counts
+	transfers transferTally
+	levels    []string
+	problems  []problem
 }
 
 func (v *verdict) fail(kind problemKind, format string, args ...any) {
@@ -73,6 +74,8 @@ func (v *verdict) print(out io.Writer) {
 	}
 	_ = table.Flush()
 	fmt.Fprintf(out, "\ncounters: %d saves by %d owners, %d updates confirmed, %d writes refused by the fence\n", v.counts.saves, v.counts.owners, v.counts.confirmed, v.counts.fenced)
+	n := v.transfers
+	fmt.Fprintf(out, "transfers: %d paid, %d refused, %d poisoned, %d tries failed, %d answered again\n", n.paid, n.refused, n.poisoned, n.failedTries, n.repeats)
 	fmt.Fprintf(out, "\n%s\n\n", strings.Join(v.levels, "\n"))
 	const most = 30
 	shown := map[problemKind]int{}

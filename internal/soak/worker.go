@@ -80,6 +80,7 @@ func work(encoded string) (err error) {
 	for i, p := range paths() {
 		tasks.Go(func() { w.produce(sending, p, sends[i], rand.New(rand.NewPCG(w.Seed, uint64(i)))) })
 	}
+	tasks.Go(func() { w.makeTransfers(sending, rand.New(rand.NewPCG(w.Seed, uint64(len(paths()))))) })
 	for w.obey(orders) == nil {
 		if w.order.Load().Quiet {
 			quiet()
@@ -133,6 +134,9 @@ func (w *worker) start() (sends []sendFunc, err error) {
 			return nil, fmt.Errorf("%s: %w", p.name, err)
 		}
 		sends = append(sends, send)
+	}
+	if _, err := hostWallets(w.sys, w.store); err != nil {
+		return nil, fmt.Errorf("%s: %w", transferPath, err)
 	}
 	ctx = host.WithFirewall(ctx, func(addr string) bool { return slices.Contains(w.order.Load().Cut, addr) })
 	w.node, err = cluster.Join(ctx, w.sys, cluster.Config{Bind: w.Bind, Seeds: w.Seeds, Secret: w.Secret})
