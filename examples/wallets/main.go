@@ -23,7 +23,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/mailroom/mailroom/actors"
-	"github.com/mailroom/mailroom/durable"
 )
 
 const (
@@ -129,9 +128,9 @@ func (o *office) transfer(ctx context.Context, id string, t Transfer) error {
 			o.book(t, receipt, repeats)
 			return nil
 		}
-		// The first may have run, or still may. The others have not, but an earlier try might have.
-		again := errors.Is(err, actors.ErrOutcomeUnknown) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, durable.ErrUnavailable)
-		if !again || !sleep(ctx, 20*time.Millisecond) {
+		// After actors.ErrOutcomeUnknown this try may have run, and after any other error an earlier one may have.
+		// Only a receipt settles it.
+		if !sleep(ctx, 20*time.Millisecond) {
 			return fmt.Errorf("transfer %s: %w", id, err)
 		}
 	}
