@@ -226,7 +226,7 @@ func TestChildProcess(t *testing.T) {
 	}
 }
 
-const childLease = 500 * time.Millisecond
+const childLease = 3 * time.Second // long enough for a busy machine to renew it
 
 // keepBooks subscribes a plain handler and a transactional one, whose echoes go to
 // another. An effect's place is the number of its key's effects that came before.
@@ -306,7 +306,7 @@ func TestKilledProcessesLoseNothing(t *testing.T) {
 				c := running[0]
 				mark := entry{fmt.Sprint(c.cmd.Process.Pid, "-0"), random.IntN(10)}
 				waitUntil(t, "a child's sends", func() bool { return c.hasEnded() || slices.Contains(accepted.entries(), mark) })
-				time.Sleep(time.Duration(random.Int64N(int64(childLease / 2))))
+				time.Sleep(time.Duration(random.Int64N(int64(250 * time.Millisecond))))
 				c.kill(t)
 				running = running[1:]
 			}

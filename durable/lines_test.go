@@ -21,12 +21,12 @@ func TestKeyGoesOnWhenItsLastRowLeavesAsAnotherFallsDue(t *testing.T) {
 		s := openSite(t, where)
 		check.OK(t, actors.Send(t.Context(), s.System, entry{"a", 0}))
 		check.OK(t, actors.Send(t.Context(), s.System, entry{"a", 1}, actors.After(time.Hour)))
-		check.OK(t, s.close())
-		store := openStoreAt(t, where)
-		check.Must(store.DB().ExecContext(t.Context(), `INSERT INTO mailroom_sessions (id, generation, expires) VALUES (7, 1, 0);
-			UPDATE mailroom_messages SET due = 1 WHERE state = 0; UPDATE mailroom_messages SET state = 3, holder = 7, lease = 7 WHERE state <> 0`))
+		check.OK(t, s.Close())
+		check.Must(s.store.DB().ExecContext(t.Context(), `UPDATE mailroom_messages SET state = 3, holder = 7, lease = 7 WHERE state <> 0;
+			UPDATE mailroom_messages SET due = 1 WHERE state = 0; INSERT INTO mailroom_sessions (id, generation, expires) VALUES (7, 1, 0)`))
+		check.OK(t, s.store.Close())
 
-		s = siteOn(t, store)
+		s = openSite(t, where)
 		_, handled := journalsIn(t.TempDir())
 		check.Must(actors.Handle(s.System, "entries", handled.add))
 		waitUntil(t, "the queue to empty", s.drained)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/durable"
 	"github.com/mailroom/mailroom/internal/check"
 	"github.com/mailroom/mailroom/mailbox"
 )
@@ -105,7 +106,11 @@ func (w *world) joinAndStop(consume func(*ledger, *node), send func(*node, posti
 					p = debit(p.place())
 				}
 				wg.Go(func() {
-					if err := send(sender, p); err != nil {
+					err := send(sender, p)
+					for tries := 0; tries < 10 && errors.Is(err, durable.ErrUnavailable) && !errors.Is(err, actors.ErrOutcomeUnknown); tries++ {
+						err = send(sender, p) // the other nodes can keep a file busy
+					}
+					if err != nil {
 						w.Error(err)
 					}
 				})

@@ -178,10 +178,10 @@ func aCommandThatKillsItsNodeIsBlamedAlone(t *testing.T, where string) {
 		check.True(t, deaths <= 6, "it has killed %d nodes", deaths)
 		n := open(t, where, durable.Lease(time.Hour))
 		var isPoisoned atomic.Bool
-		set := n.host(func(ctx context.Context, _ *tally, c add) error {
+		set := n.host(func(_ context.Context, _ *tally, c add) error {
 			if c.N == poison {
 				isPoisoned.Store(true)
-				<-ctx.Done()
+				<-t.Context().Done()
 			}
 			return nil
 		})
