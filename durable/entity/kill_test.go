@@ -33,7 +33,7 @@ import (
 
 const (
 	branchVariable = "MAILROOM_TEST_BRANCH"
-	bankLease      = time.Second
+	bankLease      = 3 * time.Second
 	branchCount    = 3
 	tellersEach    = 4
 	accountCount   = 12
