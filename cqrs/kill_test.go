@@ -86,7 +86,7 @@ const (
 	accounts       = 12
 	openingBalance = 200
 	maxDeposit     = 60
-	childLease     = 500 * time.Millisecond
+	childLease     = 3 * time.Second
 )
 
 func accountName(i int) string { return fmt.Sprint("account-", i) }
@@ -332,7 +332,7 @@ func killTheBank(t *testing.T, where string, processes int) {
 			for len(tellers) < min(kill+processes, (round+1)*killsInRound) {
 				tellers = append(tellers, startTeller(t, where, seed, len(tellers)))
 			}
-			tellers[kill].killAfter(t, 5+random.IntN(20), time.Duration(random.Int64N(int64(childLease))))
+			tellers[kill].killAfter(t, 5+random.IntN(20), time.Duration(random.Int64N(int64(500*time.Millisecond))))
 		}
 		n = openBank(t, where)
 		interrupted += n.count(unsettled)
