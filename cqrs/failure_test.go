@@ -129,7 +129,7 @@ func (s *site) start(t *testing.T, opts []actors.SystemOption, declarations ...c
 	t.Helper()
 	config := cqrs.Config{OneNode: true}
 	if s.natsURL != "" {
-		bus := check.Must(nats.Open(t.Context(), nats.Config{URL: s.natsURL}, broker.AckDeadline(2*time.Second)))
+		bus := check.Must(nats.Open(t.Context(), nats.Config{AcceptLoss: []string{"*"}, URL: s.natsURL}, broker.AckDeadline(2*time.Second)))
 		t.Cleanup(func() { _ = bus.Close() })
 		config.Endpoints = cqrs.Via(bus)
 	}
