@@ -3,7 +3,6 @@ package entity
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"reflect"
@@ -13,6 +12,7 @@ import (
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/entitystore"
 	"github.com/mailroom/mailroom/internal/guard"
+	"github.com/mailroom/mailroom/internal/jsonstate"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -61,7 +61,7 @@ func (c *codec[S]) marshal(state *S) ([]byte, error) {
 // reading is what a state was decoded from.
 type reading struct {
 	body      []byte // in this build's revision
-	known     []byte // what this build would write for it, if it has fields that the build lacks
+	hasMore   bool   // fields than this build knows
 	isCurrent bool   // it needed no upgrade
 }
 
@@ -82,14 +82,7 @@ func (c *codec[S]) decode(stored *entitystore.State, state *S) (r reading, err e
 		if m, ok := any(state).(proto.Message); ok { // which keeps the fields that it lacks
 			return proto.Unmarshal(r.body, m)
 		}
-		strict := json.NewDecoder(bytes.NewReader(r.body))
-		if strict.DisallowUnknownFields(); strict.Decode(state) == nil && strict.InputOffset() == int64(len(r.body)) {
-			return nil
-		}
-		*state = *new(S)
-		if err = json.Unmarshal(r.body, state); err == nil {
-			r.known, err = c.marshal(state)
-		}
+		r.hasMore, err = jsonstate.Decode(r.body, state)
 		return err
 	})
 	if err != nil {
@@ -101,8 +94,10 @@ func (c *codec[S]) decode(stored *entitystore.State, state *S) (r reading, err e
 // encode returns nil if the state is as it was stored.
 func (c *codec[S]) encode(state *S, before reading) (*entitystore.State, error) {
 	body, err := c.marshal(state)
-	if err == nil && before.known != nil {
-		body, err = keepUnknown(before.body, before.known, body)
+	if err == nil && before.hasMore {
+		if body, err = jsonstate.KeepUnknown[S](before.body, body); err != nil {
+			err = fmt.Errorf("%w: %w", ErrUnreadable, err)
+		}
 	}
 	switch {
 	case err != nil:

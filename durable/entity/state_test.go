@@ -65,6 +65,35 @@ func TestAnOldBuildKeepsTheFieldsOfANewOne(t *testing.T) {
 		newer{big, big, newItem{2, 7}, map[string]newItem{"kept": {3, 7}, "new": {4, 0}}, []newItem{{2, 8}, {3, 0}}})
 }
 
+func TestAnOldBuildKeepsTheFieldsOfAStructThatItEmpties(t *testing.T) {
+	t.Parallel()
+	type (
+		older struct {
+			Home struct {
+				City  string
+				Phone struct{ Number string }
+			} `json:"home,omitzero"`
+			Work *struct{ City string } `json:",omitzero"`
+		}
+		newer struct {
+			Home struct {
+				City, Zip string
+				Phone     struct{ Number, Country string }
+			} `json:"home,omitzero"`
+			Work *struct{ City, Zip string } `json:",omitzero"`
+		}
+	)
+	where := newFile(t)
+	var want newer
+	want.Home.Zip, want.Home.Phone.Country = "0150", "NO"
+	check.Must(build(t, where, entity.Config{}, func(s *newer) {
+		*s = want
+		s.Home.City, s.Home.Phone.Number, s.Work = "Oslo", "1", &struct{ City, Zip string }{"Bergen", "5003"}
+	}))
+	check.Must(build(t, where, entity.Config{}, func(s *older) { *s = older{} }))
+	check.Equal(t, *check.Must(build(t, where, entity.Config{}, func(*newer) {})), want)
+}
+
 func TestAStateIsUpgradedOnceAndNeverReadByAnOlderBuild(t *testing.T) {
 	t.Parallel()
 	type (

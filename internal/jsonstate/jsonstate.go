@@ -1,29 +1,37 @@
-package cqrs
+// Package jsonstate saves a state that a build with more fields has stored, and keeps those fields.
+//
+// It compares three texts: the stored one, the known one (which is what this build makes
+// of that), and the changed one (which is what its handler left).
+package jsonstate
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
 	"reflect"
 	"slices"
 	"strings"
+
+	"github.com/mailroom/mailroom/transport"
 )
 
-// A saga's state may have been saved by a build that has more fields. Protobuf keeps those
-// by itself. For JSON, three texts are compared: the stored one, the known one (which is
-// what this build makes of that), and the changed one (which is what its handler left).
-
-// keepUnknownFields returns changed, with the fields of stored that this build's S lacks.
-func keepUnknownFields[S any](stored, changed []byte) ([]byte, error) {
+// Decode fills in the zero S that state points to. If it reports that stored has fields which S lacks, save the state through [KeepUnknown].
+func Decode[S any](stored []byte, state *S) (hasMore bool, err error) {
 	strict := json.NewDecoder(bytes.NewReader(stored))
-	strict.DisallowUnknownFields()
-	if isProtobuf[S]() || strict.Decode(new(S)) == nil {
-		return changed, nil
+	if strict.DisallowUnknownFields(); strict.Decode(state) == nil && strict.InputOffset() == int64(len(stored)) {
+		return false, nil
 	}
+	*state = *new(S)
+	return true, json.Unmarshal(stored, state)
+}
+
+// KeepUnknown returns changed, with the fields of stored that S lacks. It fails if it cannot tell where those belong.
+func KeepUnknown[S any](stored, changed []byte) ([]byte, error) {
 	known, err := asKnown[S](stored)
-	if err != nil {
-		return nil, err
+	if err != nil || bytes.Equal(known, changed) {
+		return stored, err
 	}
 	var trees [3]any
 	for i, text := range [][]byte{stored, known, changed} {
@@ -33,7 +41,7 @@ func keepUnknownFields[S any](stored, changed []byte) ([]byte, error) {
 			return nil, err
 		}
 	}
-	tree, err := mergeUnknown("State", trees[0], trees[1], trees[2])
+	tree, err := mergeUnknown("State", reflect.TypeFor[S](), trees[0], trees[1], trees[2])
 	if err != nil {
 		return nil, err
 	}
@@ -53,10 +61,10 @@ func keepUnknownFields[S any](stored, changed []byte) ([]byte, error) {
 // asKnown returns what is left of a state once it has been through an S.
 func asKnown[S any](text []byte) ([]byte, error) {
 	var state S
-	if err := decodeState(text, &state); err != nil {
+	if err := json.Unmarshal(text, &state); err != nil {
 		return nil, err
 	}
-	return encodeState(&state)
+	return transport.JSON{}.Marshal(&state)
 }
 
 // isUnknown reports whether a stored field holds something that the known object has no place for.
@@ -87,7 +95,7 @@ func hasUnknown(stored, known any) bool {
 	return false
 }
 
-func mergeUnknown(path string, stored, known, changed any) (any, error) {
+func mergeUnknown(path string, typ reflect.Type, stored, known, changed any) (any, error) {
 	if !hasUnknown(stored, known) {
 		return changed, nil
 	} else if reflect.DeepEqual(known, changed) {
@@ -97,7 +105,7 @@ func mergeUnknown(path string, stored, known, changed any) (any, error) {
 	case map[string]any:
 		stored, _ := stored.(map[string]any)
 		known, _ := known.(map[string]any)
-		return changed, mergeObject(path, stored, known, changed)
+		return changed, mergeObject(path, typ, stored, known, changed)
 	case []any:
 		stored, _ := stored.([]any)
 		known, _ := known.([]any)
@@ -106,17 +114,45 @@ func mergeUnknown(path string, stored, known, changed any) (any, error) {
 	return changed, nil // the handler has removed the whole
 }
 
-func mergeObject(path string, stored, known, changed map[string]any) (err error) {
+func mergeObject(path string, typ reflect.Type, stored, known, changed map[string]any) (err error) {
 	for name, value := range stored {
-		if now, has := changed[name]; has {
-			if changed[name], err = mergeUnknown(path+"."+name, value, known[name], now); err != nil {
-				return err
-			}
-		} else if isUnknown(name, value, known) {
+		inner, isAlwaysThere := member(typ, name)
+		before, had := known[name]
+		now, has := changed[name]
+		switch {
+		case !has && isUnknown(name, value, known):
 			changed[name] = value
+			continue
+		case isAlwaysThere && has && !had: // omitzero had left it out
+			before = map[string]any{}
+		case isAlwaysThere && !has && hasUnknown(value, before): // and here it has
+			now = map[string]any{}
+		case !has:
+			continue
+		}
+		if changed[name], err = mergeUnknown(path+"."+name, inner, value, before, now); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+// member returns the type behind a name in the object of a type, and whether that is a struct which no handler can remove. Either type may be nil.
+func member(object reflect.Type, name string) (typ reflect.Type, isAlwaysThere bool) {
+	switch {
+	case object == nil:
+	case object.Kind() == reflect.Pointer:
+		return member(object.Elem(), name)
+	case object.Kind() == reflect.Map:
+		return object.Elem(), false
+	case object.Kind() == reflect.Struct:
+		for _, field := range reflect.VisibleFields(object) {
+			if tagged, _, _ := strings.Cut(field.Tag.Get("json"), ","); cmp.Or(tagged, field.Name) == name {
+				return field.Type, field.Type.Kind() == reflect.Struct
+			}
+		}
+	}
+	return nil, false
 }
 
 // mergeList follows each element by its value, so elements can be added, removed or moved.
