@@ -139,7 +139,7 @@ func (e *Engine) start() (err error) {
 		}
 	}
 	if err == nil {
-		err = e.startReporter()
+		e.conn.Letters().Precede(e.reportUnhandled)
 	}
 	// These start paused, so nothing is sent or published before its receiver has recorded its type.
 	for _, start := range []func(*member) error{e.startProjections, e.startSaga, e.startCommands} {

@@ -1,6 +1,7 @@
 package cqrs
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"errors"
@@ -92,17 +93,37 @@ const (
 	sagaHeader   = "cqrs-saga" // of a command: its saga's name, a slash, and its instance's key in base64
 	noticePrefix = "mailroom.saga-failure."
 	noticeTopic  = "mailroom.saga-failures"
+	noticeRoom   = 64 << 10 // for all of a notice but its command
 )
 
 func failuresOf(saga string) string { return saga + ".saga.failures" }
 
 // askForNotices names an instance in those of its commands that have an OnFailure.
-func (c *member) askForNotices(messages []journal.Message, key string) {
+func (e *Engine) askForNotices(c *member, messages []journal.Message, key string) error {
 	for i := range messages {
 		if m := &messages[i]; c.saga.onFailure[reflect.TypeOf(m.Value)] != nil {
+			if err := e.checkNoticeFits(m.Value); err != nil {
+				return err
+			}
 			m.Options = append(m.Options, actors.Header(sagaHeader, c.name+"/"+base64.RawURLEncoding.EncodeToString([]byte(key))))
 		}
 	}
+	return nil
+}
+
+// checkNoticeFits refuses a command whose notice, which holds it in base64 beside an error, would be too large to send.
+func (e *Engine) checkNoticeFits(command any) error {
+	via, limit := e.conn.Route(reflect.TypeOf(command)).Transport(), e.conn.Types().MaxSize
+	if e.config.Store == nil && via == nil {
+		return nil
+	} else if carrier, ok := via.(transport.Carrier); ok {
+		limit = min(limit, cmp.Or(carrier.Features().MaxSize, limit))
+	}
+	p, err := e.conn.Encode(command, false)
+	if most := base64.StdEncoding.DecodedLen(limit - min(limit/4, noticeRoom)); err == nil && len(p.Body) > most {
+		err = fmt.Errorf("%w: a %T that has an OnFailure can have %d bytes, and this has %d; send less in it", actors.ErrTooLarge, command, most, len(p.Body))
+	}
+	return err
 }
 
 // instanceIn returns the instance that a command's headers name.

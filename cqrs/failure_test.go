@@ -343,13 +343,48 @@ func TestASagaHearsOfACommandThatCannotBeDecoded(t *testing.T) {
 	onSites(t, func(t *testing.T, s *site) {
 		odd := cqrs.Context("depot", cqrs.Accepts("commands", cqrs.Type[oddDispatch]("dispatch")), cqrs.Handle(ignore[oddDispatch]))
 		c := s.start(t, nil, courier(noteFailure())...)
-		if s.where != "" { // or the depot would relay the saga's outbox, and give the command up there
-			s.where = filepath.Join(t.TempDir(), "depot.db")
+		// The notice comes first, so a letter that cannot be stored does not keep it back.
+		var opts []actors.SystemOption
+		if s.natsURL != "" {
+			opts = append(opts, actors.WithDeadLetterStore(brokenLetters{}))
 		}
-		s.start(t, nil, odd)
+		s.start(t, opts, odd)
 		c.emit(Noted{"k", "ship"})
 		c.hears("k", "depot ship false")
-	}, "nats", "nats and sqlite")
+	}, "sqlite", "nats", "nats and sqlite")
+}
+
+type brokenLetters struct{ actors.DeadLetterStore }
+
+func (brokenLetters) Put(context.Context, []actors.DeadLetter) error { return errBoom }
+
+func TestASagaHearsOfACommandThatTheOutboxGivesUp(t *testing.T) {
+	onSites(t, func(t *testing.T, s *site) {
+		heavy := actors.InterceptSends(actors.Around(func(ctx context.Context, msg any, next func(context.Context, any) error) error {
+			if _, isCommand := msg.(Dispatch); isCommand {
+				ctx = actors.WithHeader(ctx, "padding", strings.Repeat("x", 20<<10)) // more than a broker takes
+			}
+			return next(ctx, msg)
+		}))
+		c := s.start(t, []actors.SystemOption{heavy}, courier(noteFailure())...)
+		c.emit(Noted{"k", "ship"})
+		c.hears("k", "depot ship false")
+		c.awaitLetters("outbox", 1, actors.ErrTooLarge.Error())
+	}, "nats and sqlite")
+}
+
+func TestACommandWhoseNoticeWouldBeTooLargeIsNotSent(t *testing.T) {
+	onSites(t, func(t *testing.T, s *site) {
+		limit := 1 << 20
+		if s.natsURL != "" { // which has that limit itself
+			limit *= 4
+		}
+		var runs check.Log[string]
+		n := s.start(t, []actors.SystemOption{actors.MaxMessageSize(limit)}, append(courier(noteFailure()), depot(&runs, asNamed))...)
+		n.emit(Noted{"k", strings.Repeat("x", 800<<10)})
+		n.awaitLetters("", 1, "that has an OnFailure can have")
+		check.Equal(t, runs.Len(), 0)
+	}, "sqlite", "nats")
 }
 
 const depotVariable = "MAILROOM_TEST_DEPOT"

@@ -203,29 +203,24 @@ func (sc *sagaCommand) notice(cause error) (m journal.Message, err error) {
 	return m, err
 }
 
-// startReporter starts the actor that reports the commands which became dead letters without reaching
-// their handler: those that cannot be decoded, or have killed too many consumers.
-func (e *Engine) startReporter() error {
-	if !slices.ContainsFunc(e.members, func(c *member) bool { return slices.ContainsFunc(c.accepts, isCarried) }) {
+// reportUnhandled comes before the dead letter of a command that has not reached its handler: one that
+// cannot be decoded, has killed too many consumers, or has been given up by an outbox.
+func (e *Engine) reportUnhandled(ctx context.Context, letter *actors.DeadLetter) error {
+	sc := e.sagaCommandIn(letter)
+	if sc == nil {
 		return nil
 	}
-	ref, err := actors.Subscribe(e.sys, "cqrs.reporter", func(ctx context.Context, letter actors.DeadLetter) error {
-		sc := e.sagaCommandIn(&letter)
-		if sc == nil {
-			return nil
-		}
-		if err := sc.report(ctx, letter.Err); !errors.Is(err, errHasSucceeded) {
-			return err
-		}
-		return nil
-	}, actors.WithSupervisor(supervisor.Retry(10, supervisor.Exponential(100*time.Millisecond, 10*time.Second))), actors.Paused())
-	return keep(e, ref, err)
+	if err := sc.report(ctx, letter.Err); !errors.Is(err, errHasSucceeded) {
+		return err
+	}
+	return nil
 }
 
-// sagaCommandIn returns nil unless a letter is of a command that names an instance, and has had no attempt.
+// sagaCommandIn returns nil unless a letter is of such a command, and that names an instance.
 func (e *Engine) sagaCommandIn(letter *actors.DeadLetter) *sagaCommand {
 	saga, key, ok := instanceIn(letter.Headers)
-	if !ok || letter.Attempts > 0 || letter.Payload == nil || letter.To == nil {
+	actor, came := letter.Actor, letter.Payload
+	if !ok || letter.Attempts > 0 || came == nil {
 		return nil
 	}
 	value, _ := letter.Message.(Message)
@@ -234,10 +229,10 @@ func (e *Engine) sagaCommandIn(letter *actors.DeadLetter) *sagaCommand {
 		aggregate = value.AggregateID()
 	}
 	for _, c := range e.members {
-		for _, l := range c.accepts {
-			if c.name+"."+l.route == letter.Actor && (l.name == letter.Payload.Type || l.typ == reflect.TypeOf(value)) {
-				once := onceFor(letter.Actor, l.name, aggregate, letter.Source, letter.ID)
-				return &sagaCommand{engine: e, line: l, value: value, came: *letter.Payload, id: letter.ID, once: once, saga: saga, key: key}
+		for _, l := range slices.Concat(c.accepts, c.sends, e.defaults.sends) {
+			if l.context+"."+l.route == actor && (l.name == came.Type || l.typ == reflect.TypeOf(value)) {
+				once := onceFor(actor, l.name, aggregate, letter.Source, letter.ID)
+				return &sagaCommand{engine: e, line: l, value: value, came: *came, id: letter.ID, once: once, saga: saga, key: key}
 			}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/journal"
+	"github.com/mailroom/mailroom/internal/jsonstate"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/mailbox"
 )
@@ -177,9 +178,11 @@ func runInstance[S any](s *Scope, stored *journal.Saga, key string, h func(*Inst
 	if stored.State, err = encodeState(&i.State); err != nil {
 		return sentinel.Invalidf("encoding the state of %q: %w", stored.ID, err)
 	}
-	if begun && !i.ended {
-		if stored.State, err = keepUnknownFields[S](saved, stored.GetState()); err != nil {
-			return waitingf("saving %q: %w", stored.ID, err)
+	if begun && !i.ended && !isProtobuf[S]() { // which keeps the fields of other builds by itself
+		if hasMore, _ := jsonstate.Decode(saved, new(S)); hasMore {
+			if stored.State, err = jsonstate.KeepUnknown[S](saved, stored.GetState()); err != nil {
+				return waitingf("saving %q: %w", stored.ID, err)
+			}
 		}
 	}
 	if stored.Ended = i.ended; stored.Timeouts == nil {
@@ -198,7 +201,9 @@ func runInstance[S any](s *Scope, stored *journal.Saga, key string, h func(*Inst
 	}
 	return s.stage(func(c *journal.Commit) error {
 		if !i.ended {
-			s.member.askForNotices(c.Messages, key)
+			if err := s.engine.askForNotices(s.member, c.Messages, key); err != nil {
+				return err
+			}
 		}
 		c.Saga, c.Messages = stored, append(c.Messages, timeouts...)
 		return nil

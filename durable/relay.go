@@ -219,7 +219,12 @@ func (r *relay) deadLetter(ctx context.Context, c *consignment, cause error) err
 		Serial: newID(), Actor: outboxQueue, Message: m.Payload, ID: m.ID(), Source: m.Source, Key: m.Key, Headers: m.Headers.Map(), Sender: m.Sender,
 		Priority: m.Priority, Err: cause, Attempts: m.Attempts + 1, Time: time.Now(), To: &c.to,
 	}
-	err := letters{r.store}.put(ctx, []actors.DeadLetter{l}, c.fence, nil)
+	unhandled := l // as its recipient would have made it
+	unhandled.Actor, unhandled.Payload, unhandled.Attempts = c.to.Name, &m.Payload, 0
+	err := c.conn.Letters().Prepare(ctx, &unhandled)
+	if err == nil {
+		err = letters{r.store}.put(ctx, []actors.DeadLetter{l}, c.fence, nil)
+	}
 	if err == nil {
 		r.store.log(slog.LevelError, "dead letter", "actor", outboxQueue, "id", l.ID, "error", cause)
 	}

@@ -41,6 +41,8 @@ type Features struct {
 
 	MaxDelay   time.Duration // of actors.After and At
 	DelayKeyed bool          // they also work for a type with a Key
+
+	MaxSize int // of a message with its headers, in bytes; 0 if it has no limit of its own
 }
 
 // Type is a registered message type.

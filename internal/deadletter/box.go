@@ -3,6 +3,7 @@ package deadletter
 import (
 	"context"
 	"log/slog"
+	"sync/atomic"
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/registry"
@@ -35,6 +36,7 @@ type Box struct {
 	config Config
 	memory memory
 	claims claims
+	before atomic.Pointer[func(context.Context, *DeadLetter) error]
 }
 
 // NewBox returns an empty one.
@@ -44,6 +46,17 @@ func NewBox(c Config) *Box {
 
 // Evicted returns how many letters memory has had no room for.
 func (b *Box) Evicted() int64 { return b.memory.evictions() }
+
+// Precede has fn called before each letter of a message that a store or broker still has, in place of any earlier fn. If that fails, the message stays there.
+func (b *Box) Precede(fn func(context.Context, *DeadLetter) error) { b.before.Store(&fn) }
+
+// Prepare is for whoever stores such a letter without Put.
+func (b *Box) Prepare(ctx context.Context, l *DeadLetter) error {
+	if fn := b.before.Load(); fn != nil && *fn != nil {
+		return (*fn)(ctx, l)
+	}
+	return nil
+}
 
 // Put keeps letters, and reports whether it did. It fails only if the store or broker does, and they may not go in memory.
 func (b *Box) Put(letters []DeadLetter, mayUseMemory bool) bool {
@@ -66,6 +79,11 @@ func (b *Box) Put(letters []DeadLetter, mayUseMemory bool) bool {
 	}
 	if b.config.Store != nil || burier != nil && !mayUseMemory {
 		err := guard.Bookkeep(func(ctx context.Context) error {
+			if !mayUseMemory {
+				if err := b.Prepare(ctx, &letters[0]); err != nil {
+					return err
+				}
+			}
 			if b.config.Store == nil {
 				return burier.Bury(ctx, b.toLetter(&letters[0]))
 			}

@@ -161,7 +161,11 @@ func (b *Broker) configure(opts []Option) error {
 func (b *Broker) Name() string { return b.profile.Name }
 
 // Features says what the broker can do.
-func (b *Broker) Features() transport.Features { return b.profile.Features }
+func (b *Broker) Features() transport.Features {
+	features := b.profile.Features
+	features.MaxSize = b.profile.MaxSize
+	return features
+}
 
 // AckDeadline returns that setting, for a driver that must fix it as it makes a queue.
 func (b *Broker) AckDeadline() time.Duration { return b.deadline }
