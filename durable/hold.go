@@ -103,7 +103,10 @@ func (h *hold) report(o outcome) {
 // Instant says that Settle only queues the outcome. The next row of its key starts once that is committed.
 func (*hold) Instant() {}
 
-func (h *hold) Settle(_ context.Context, r transport.Result) error {
+func (h *hold) Settle(ctx context.Context, r transport.Result) error {
+	if h.isPipelined() && r.Err != nil && !r.DeadLettered && h.stay.HasLapsed() { // its context had ended, and it has left nothing behind
+		return h.Release(ctx)
+	}
 	h.report(outcome{ending: h.endingOf(r), isSuccess: r.IsHandled && r.Err == nil})
 	return nil
 }
@@ -118,6 +121,9 @@ func (h *hold) endingOf(r transport.Result) *ending {
 			e.keepFor = max(e.keepFor, h.source.keeper.store.dedupWindow) // for a repeat
 		}
 		e.result = &wire.Ending{Error: wire.ErrorOf(r.Err), Reply: wire.ReplyOf(r.Reply), Attempts: uint32(h.attempts + 1)}
+		if h.isPipelined() && !h.stored.GetEnvelope().GetKeyIsFinal() {
+			e.result.KeyHash = h.key
+		}
 		if r.Err != nil {
 			e.result.Node = r.Err.Node
 		}

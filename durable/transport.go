@@ -116,6 +116,8 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 				s.store.keeper.later(func(t *txn) { t.cancel(hasTicket(ticket), time.Minute) })
 			}
 			return result, fmt.Errorf("%w: gave up waiting for the stored message: %w", actors.ErrOutcomeUnknown, err)
+		case ending.GetKeyHash() != 0 && s.parcel.keyed() && s.parcel.repeats && ending.GetKeyHash() != s.parcel.keyHash():
+			return result, invalidf("the ID %q is that of an earlier message for another key, so this one has not run; give each message an ID of its own", s.parcel.stored.GetEnvelope().GetId())
 		case ending.GetCancelled():
 			return result, fmt.Errorf("%w: the stored message was cancelled", actors.ErrOutcomeUnknown)
 		case result.Err == nil:

@@ -98,6 +98,11 @@ func aRepeatGetsTheFirstReply(t *testing.T, where string) {
 	check.Must(nodes[0].ask(add{"a", 1}))
 	check.Equal(t, check.Must(nodes[1].ask(add{"a", 7}, actors.ID("once"))), 7)
 	check.Equal(t, read(t, set, "a").Sum, 8)
+
+	_, err := nodes[0].ask(add{"b", 7}, actors.ID("once"))
+	check.Is(t, err, actors.ErrInvalid)
+	check.Says(t, err, `"once"`, "another key")
+	check.Equal(t, read(t, set, "b").Sum, 0)
 }
 
 // The commands behind the first run while nothing can be committed, and then their node dies.

@@ -26,6 +26,7 @@ func TestFaults(t *testing.T) {
 	onBothDatabases(t, map[string]func(*testing.T, string){
 		"AFutureWaitsForTheLastOwner": aFutureWaitsForTheLastOwner,
 		"AnEndedSessionLeavesNoState": anEndedSessionLeavesNoState,
+		"ARequestOutlastsALostLease":  aRequestOutlastsALostLease,
 		"AnOmittedStructKeepsFields":  anOmittedStructKeepsFields,
 		"AnOpenTransactionStopsNoKey": anOpenTransactionStopsNoKey,
 		"AnIgnoredFailureLeavesNone":  anIgnoredFailureLeavesNone,
@@ -98,6 +99,22 @@ func anEndedSessionLeavesNoState(t *testing.T, where string) {
 	other.exec(`ALTER TABLE hidden RENAME TO mailroom_entities`)
 	other.awaitIdle()
 	check.Equal(t, read(t, set, "a").Seen, []int{1})
+}
+
+// The node cannot renew its lease for a while, so the first run's context ends.
+func aRequestOutlastsALostLease(t *testing.T, where string) {
+	n, other := open(t, where, durable.Lease(4*time.Second)), open(t, where)
+	var runs atomic.Int32
+	n.host(func(ctx context.Context, _ *tally, _ add) error {
+		if runs.Add(1) > 1 {
+			return nil
+		}
+		other.exec(`ALTER TABLE mailroom_sessions RENAME TO hidden`)
+		<-ctx.Done()
+		other.exec(`ALTER TABLE hidden RENAME TO mailroom_sessions`)
+		return ctx.Err()
+	})
+	check.Equal(t, check.Must(n.ask(add{"a", 1})), 1)
 }
 
 type (

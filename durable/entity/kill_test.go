@@ -221,8 +221,6 @@ func insist(ctx context.Context, sys *actors.System, p payment) answer {
 			return answer{Tries: tries, Slip: s}
 		case errors.Is(err, actors.ErrOutcomeUnknown), errors.Is(err, durable.ErrUnavailable), errors.Is(err, context.DeadlineExceeded), diedTooOften(err):
 			time.Sleep(20 * time.Millisecond)
-		case strings.Contains(err.Error(), context.Canceled.Error()): // the handler's context had ended, and so its send failed
-			time.Sleep(20 * time.Millisecond)
 		default:
 			panic(fmt.Sprintf("payment %s: %v", p.ID, err))
 		}

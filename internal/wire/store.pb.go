@@ -478,6 +478,7 @@ type Ending struct {
 	Reply         *Reply                 `protobuf:"bytes,3,opt,name=reply,proto3" json:"reply,omitempty"`
 	Cancelled     bool                   `protobuf:"varint,4,opt,name=cancelled,proto3" json:"cancelled,omitempty"`
 	Attempts      uint32                 `protobuf:"varint,5,opt,name=attempts,proto3" json:"attempts,omitempty"`
+	KeyHash       int64                  `protobuf:"varint,6,opt,name=key_hash,json=keyHash,proto3" json:"key_hash,omitempty"` // of the durable entity that had the message, or 0
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -543,6 +544,13 @@ func (x *Ending) GetCancelled() bool {
 func (x *Ending) GetAttempts() uint32 {
 	if x != nil {
 		return x.Attempts
+	}
+	return 0
+}
+
+func (x *Ending) GetKeyHash() int64 {
+	if x != nil {
+		return x.KeyHash
 	}
 	return 0
 }
@@ -1010,13 +1018,14 @@ const file_mailroom_v1_store_proto_rawDesc = "" +
 	"\treminders\x18\x04 \x03(\v2\".mailroom.v1.Entity.RemindersEntryR\treminders\x1a<\n" +
 	"\x0eRemindersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xaa\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc5\x01\n" +
 	"\x06Ending\x12(\n" +
 	"\x05error\x18\x01 \x01(\v2\x12.mailroom.v1.ErrorR\x05error\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12(\n" +
 	"\x05reply\x18\x03 \x01(\v2\x12.mailroom.v1.ReplyR\x05reply\x12\x1c\n" +
 	"\tcancelled\x18\x04 \x01(\bR\tcancelled\x12\x1a\n" +
-	"\battempts\x18\x05 \x01(\rR\battempts\"\xe0\x01\n" +
+	"\battempts\x18\x05 \x01(\rR\battempts\x12\x19\n" +
+	"\bkey_hash\x18\x06 \x01(\x03R\akeyHash\"\xe0\x01\n" +
 	"\x06Letter\x121\n" +
 	"\benvelope\x18\x01 \x01(\v2\x15.mailroom.v1.EnvelopeR\benvelope\x12\x12\n" +
 	"\x04body\x18\x02 \x01(\fR\x04body\x12+\n" +
