@@ -148,7 +148,7 @@ func (k *keeper) noteNews(n news, claims []*claim) {
 // schedule sets when the keeper wakes by itself.
 func (k *keeper) schedule(p *plan, start time.Time) {
 	if p.isPoll {
-		k.nextPoll = start.Add(pollEvery)
+		k.nextPoll = time.Now().Add(pollEvery) // from its end, or slow polls would leave others no time to write
 	}
 	if o := p.outlook; o != nil {
 		k.nextDue, k.timers = start.Add(max(o.until(o.next()), time.Millisecond)), timerFront{o.rows, p.snapshot}

@@ -79,7 +79,8 @@ func (s *Store) sql(statement string) string {
 	if d.OneWriter {
 		txid, forUpdate = "0", ""
 	}
-	rest := strings.NewReplacer("@", s.prefix, "{serial}", d.Serial, "{bytes}", d.Bytes, "{skip locked}", d.SkipLocked, "{for update}", forUpdate,
+	// SQLite would prepare a statement afresh each time that its LIMIT is a bare parameter.
+	rest := strings.NewReplacer("LIMIT ?", "LIMIT CAST(? AS BIGINT)", "@", s.prefix, "{serial}", d.Serial, "{bytes}", d.Bytes, "{skip locked}", d.SkipLocked, "{for update}", forUpdate,
 		"{now}", now, "{txid}", txid, "{sync}", synced).Replace(statement)
 	var out strings.Builder
 	for n, found := 1, true; found; n++ {
