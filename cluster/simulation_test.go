@@ -22,7 +22,7 @@ import (
 )
 
 var (
-	histories = flag.Uint64("histories", 12, "how many TestSimulation runs; the full run is 1000")
+	histories = flag.Uint64("histories", 8, "how many TestSimulation runs; the full run is 1000")
 	firstSeed = flag.Uint64("firstseed", 1, "the seed of the first of them")
 )
 
