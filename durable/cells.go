@@ -31,6 +31,7 @@ type cell struct {
 	holds       []*hold
 	putOffUntil time.Time // its outcomes are
 	isCut       bool      // a row has been given back, so none may follow
+	isUnread    bool      // its first hold is direct, and has yet to be checked
 }
 
 // isPipelined reports whether its row was leased for a durable entity. Such a row has a negative due, which stands for its source.
@@ -41,7 +42,7 @@ func (h *hold) joinCell() bool {
 	// If it has neither, the row with which its state was to be read has gone.
 	c := cmp.Or(h.source.cells[h.key], h.loaded, &cell{isCut: true})
 	h.source.cells[h.key], h.loaded = c, nil
-	if n := len(c.holds); n > 0 && h.crashes+c.holds[n-1].crashes > 0 {
+	if n := len(c.holds); c.isUnread || n > 0 && (h.crashes+c.holds[n-1].crashes > 0 || c.holds[0].isDirect()) {
 		c.isCut = true
 	}
 	h.cell, c.holds = c, append(c.holds, h)
@@ -91,11 +92,15 @@ func (s *source) alreadyLoaded(firsts []lineRow) (seqs []int64) {
 
 func loadCell(data []byte) *cell {
 	c := new(cell)
-	if len(data) > 0 {
+	c.load(data)
+	return c
+}
+
+func (c *cell) load(data []byte) {
+	if c.isUnread = false; len(data) > 0 {
 		c.record = new(wire.Entity)
 		c.damaged = decodeBlob(data, c.record)
 	}
-	return c
 }
 
 // cutLine gives back the rows behind a hold, and returns what must be revoked once the keeper's lock is released.

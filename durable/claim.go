@@ -164,7 +164,7 @@ func (t *txn) lease(c *claim, picked query) {
 		var created, now micros
 		var entity []byte
 		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body, &h.isBlocking, &entity)
-		h.key, h.accepted = key.Int64, c.source.clock.localTime(created, now)
+		h.id, h.key, h.accepted = h.seq, key.Int64, c.source.clock.localTime(created, now)
 		if h.isPipelined() {
 			h.decode() // now, since other goroutines read it through the cell
 			if _, isLoaded := slices.BinarySearch(c.isLoaded, h.seq); !isLoaded {

@@ -9,14 +9,15 @@ import (
 	"github.com/mailroom/mailroom/transport"
 )
 
-// answer tells the writes of a round how it ended, or puts them first in line again. If the database has
+// sortWrites returns the writes of a round that have ended, and puts the others first in line again. If the database has
 // refused it for something in it, they try again with half the company, so that only the one at fault fails.
-func (k *keeper) answer(p *plan, err error) {
+func (k *keeper) sortWrites(p *plan, err error) (ended []*write) {
 	if len(p.writes) == 0 {
-		return
+		return nil
 	}
 	k.mu.Lock()
-	if !isOwnFault(err) {
+	defer k.mu.Unlock()
+	if !isOwnFault(err) && !p.mayBlameDirect(err) {
 		k.fault = err
 	}
 	for _, parcel := range p.parcels() {
@@ -24,23 +25,26 @@ func (k *keeper) answer(p *plan, err error) {
 			k.faultSize = 0
 		}
 	}
-	var again, told []*write
+	var again []*write
 	for _, w := range p.writes {
 		switch {
-		case p.isPutOff && w.parcel != nil:
+		case p.isPutOff && w.parcel != nil, p.mayBlameDirect(err):
 			again = append(again, w)
 		case isOwnFault(err) && len(p.writes) > 1 && !errors.Is(err, actors.ErrOutcomeUnknown):
 			w.company, again = len(p.writes)/2, append(again, w)
 		default:
-			told = append(told, w)
+			ended = append(ended, w)
 		}
 	}
 	if again != nil {
 		k.writes = append(again, k.writes...)
 		k.poke()
 	}
-	k.mu.Unlock()
-	for _, w := range told {
+	return ended
+}
+
+func tell(ended []*write, err error) {
+	for _, w := range ended {
 		w.done <- err
 	}
 }
@@ -50,9 +54,22 @@ func (k *keeper) undo(p *plan, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.endRound()
+	isUnknown := errors.Is(err, actors.ErrOutcomeUnknown)
+	p.outcomes = slices.DeleteFunc(p.outcomes, func(o outcome) bool {
+		if o.hold.isDirect() {
+			o.hold.asker.isInDoubt = isUnknown
+			o.dropDirect()
+		}
+		return o.hold.isDirect()
+	})
 	k.outcomes = append(p.outcomes, k.outcomes...)
 	k.check, k.owesNotice = k.check || len(p.checks) > 0, k.owesNotice || p.announces
-	if errors.Is(err, actors.ErrOutcomeUnknown) && len(p.claims) > 0 {
+	if isUnknown && (len(p.claims) > 0 || p.hasDirect) {
+		for _, h := range k.allHolds() {
+			if h.isDirect() { // it may have passed a row that the round has leased
+				h.cell.isCut = true
+			}
+		}
 		k.session.doubtful = append(k.session.doubtful, p.claimant.lease)
 		k.wantSync()
 	} else if isOwnFault(err) {
@@ -97,7 +114,12 @@ func (k *keeper) conclude(p *plan, start time.Time) {
 		if h := o.hold; o.ending == nil && p.held[h.fence] { // it was not put back, so its handler's transaction did commit
 			k.outcomes = append(k.outcomes, outcome{hold: h, ending: h.endingOf(transport.Result{})})
 			k.poke()
+		} else if h.isDirect() && !p.deleted[h.fence] {
+			o.dropDirect()
 		} else {
+			if h.isDirect() {
+				h.asker.result = o.ending.result
+			}
 			h.drop()
 		}
 	}

@@ -97,8 +97,7 @@ func (t *txn) applyEffects(outcomes []outcome) {
 	t.forRows(columns, saved, `INSERT INTO @entities (name, key_hash, entity_key, entity) SELECT name, key_hash, entity_key, entity`+ifHeld+`
 		ON CONFLICT (key_hash, name) DO UPDATE SET entity = excluded.entity`, nil, nil)
 	for _, entity := range deleted {
-		t.send(sqlf(`DELETE FROM @entities WHERE name || '' = ? AND key_hash = ? AND EXISTS (SELECT 1 FROM @messages WHERE seq = ? AND lease = ?)`,
-			entity[2], entity[3], entity[0], entity[1]), nil)
+		t.forRows(columns[:2], [][]any{entity[:2]}, `DELETE FROM @entities WHERE name || '' = ? AND key_hash = ? AND EXISTS (SELECT 1`+ifHeld+`)`, entity[2:], nil)
 	}
 	// One that has fallen due stays, and is known by its token when its turn comes.
 	t.forRows([]column{{"seq", number}, {"lease", number}, {"id", blob}}, replaced,

@@ -18,22 +18,23 @@ type ending struct {
 	keepFor  time.Duration
 }
 
-// finish deletes rows, if they still have their leases. Those are in its result once it has run.
-func (t *txn) finish(endings []ending) map[fence]bool {
-	if len(endings) == 0 {
-		return nil
-	}
-	deleted, fences := map[fence]bool{}, make([]fence, len(endings))
+// finish deletes rows, if they still have their leases. Those are in deleted once it has run.
+func (t *txn) finish(endings []ending, deleted map[fence]bool) {
+	fences := make([]fence, 0, len(endings))
 	var blocking []int64
-	for i, e := range endings {
-		if fences[i] = e.fence; e.mayBlock {
+	for _, e := range endings {
+		if !e.isDirect() {
+			fences = append(fences, e.fence)
+		}
+		if e.mayBlock {
 			blocking = append(blocking, e.seq)
 		}
 	}
 	t.keepResults(endings)
-	t.send(sqlf(`DELETE FROM @messages WHERE ? RETURNING seq, lease`, t.store.areHeld(fences...)), noteFences(deleted))
+	if len(fences) > 0 {
+		t.send(sqlf(`DELETE FROM @messages WHERE ? RETURNING seq, lease`, t.store.areHeld(fences...)), noteFences(deleted))
+	}
 	t.unblock(blocking)
-	return deleted
 }
 
 // ended keeps the result of a row that has been deleted or parked.
@@ -43,7 +44,9 @@ func (t *txn) ended(e ending) {
 }
 
 // ifHeld picks those of some rows whose seq and lease are a row's, which it locks so that this lasts. It takes any that names no lease.
-const ifHeld = ` FROM {rows} WHERE (v.lease = 0 OR v.lease = (SELECT m.lease FROM @messages AS m WHERE m.seq = v.seq {for update}))`
+// A direct request names its session, negated, and its generation, and needs the session's lock.
+const ifHeld = ` FROM {rows} WHERE CASE WHEN v.lease = 0 THEN 1 = 1 WHEN v.seq < 0 THEN v.lease = (SELECT s.generation FROM @sessions AS s WHERE s.id = -v.seq)
+	ELSE v.lease = (SELECT m.lease FROM @messages AS m WHERE m.seq = v.seq {for update}) END`
 
 // keepResults also forgets the IDs of the messages that failed. It passes over a row that has lost its lease, unless it names none.
 func (t *txn) keepResults(endings []ending) {
@@ -56,7 +59,7 @@ func (t *txn) keepResults(endings []ending) {
 			continue
 		} else if e.ticket != nil {
 			isListed[string(e.ticket)], t.results = true, append(t.results, e.ticket)
-			t.others = t.others || !t.store.waiters.has(e.ticket) // if there are more elsewhere, their polls find it
+			t.others = t.others || !e.isDirect() && !t.store.waiters.has(e.ticket) // if there are more elsewhere, their polls find it
 			results = append(results, []any{e.seq, e.lease, e.ticket, e.keepFor.Microseconds(), encode(e.result)})
 		}
 		if e.forget != nil {
@@ -65,7 +68,7 @@ func (t *txn) keepResults(endings []ending) {
 	}
 	columns := []column{{"seq", number}, {"lease", number}, {"id", blob}, {"keep", number}, {"ending", blob}}
 	t.forRows(columns[:3], forgotten, `DELETE FROM @seen WHERE id `+t.store.among(sqlf(`SELECT id`+ifHeld)).text, nil, nil)
-	t.forRows(columns, results, `INSERT INTO @results (id, expires, ending, written) SELECT id, {now} + keep, ending, {txid}`+ifHeld+`
+	t.forRows(columns, results, `INSERT INTO @results (id, expires, ending, written) SELECT id, {now} + keep, ending, CASE WHEN seq < 0 THEN 0 ELSE {txid} END`+ifHeld+`
 		ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, ending = excluded.ending, written = excluded.written`, nil, nil)
 	if again != nil {
 		t.keepResults(again)

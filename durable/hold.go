@@ -14,6 +14,8 @@ import (
 type hold struct {
 	source *source
 	fence
+	id               int64  // its row's seq, or a negative number if it is direct
+	asker            *asker // if it is direct
 	queue            string
 	priority         int
 	key              int64 // its hash, or 0
@@ -44,6 +46,8 @@ type hold struct {
 
 // fence is a row, and the lease under which it was claimed.
 type fence struct{ seq, lease int64 }
+
+func (f fence) isDirect() bool { return f.seq < 0 }
 
 func (h *hold) place() place { return place{h.priority, h.seq} }
 
@@ -107,7 +111,7 @@ func (h *hold) Settle(ctx context.Context, r transport.Result) error {
 	if h.isPipelined() && r.Err != nil && !r.DeadLettered && h.stay.HasLapsed() { // its context had ended, and it has left nothing behind
 		return h.Release(ctx)
 	}
-	h.report(outcome{ending: h.endingOf(r), isSuccess: r.IsHandled && r.Err == nil})
+	h.report(outcome{ending: h.endingOf(r), isSuccess: r.IsHandled && r.Err == nil, isDeadLetter: r.DeadLettered})
 	return nil
 }
 
@@ -128,6 +132,11 @@ func (h *hold) endingOf(r transport.Result) *ending {
 			e.result.Node = r.Err.Node
 		}
 	}
+	if h.isDirect() { // its ID has yet to be recorded, and only a repeat needs its result
+		if e.forget = nil; r.Err != nil || !h.stored.GetHasOwnId() {
+			e.ticket = nil
+		}
+	}
 	return e
 }
 
@@ -135,6 +144,8 @@ func (h *hold) endingOf(r transport.Result) *ending {
 func (h *hold) Defer(ctx context.Context, until time.Time, attempts int) (bool, error) {
 	if h.committed.Load() {
 		return true, h.Settle(ctx, transport.Result{})
+	} else if h.isDirect() {
+		return false, nil
 	}
 	h.attempts = attempts
 	h.report(outcome{deferred: true, wait: time.Until(until), attempts: attempts})
@@ -152,10 +163,10 @@ func (h *hold) Release(ctx context.Context) error {
 // leaveLine lets its key's next row be leased, in the transaction that records its outcome. It needs the keeper's lock.
 func (h *hold) leaveLine(isDone bool) {
 	if ls := h.source.lines; h.isInLine {
-		if h.isInLine = false; !isDone && h.source.serving.hasKey(h.key) {
+		if h.isInLine = false; !isDone && !h.isDirect() && h.source.serving.hasKey(h.key) {
 			ls.reread(h.key)
 		}
-		ls.end(h.key, isDone)
+		ls.end(h.key, isDone && !h.isDirect())
 	}
 }
 
@@ -170,7 +181,13 @@ func (h *hold) drop() {
 		s.keeper.wantSync()
 	}
 	h.gone, s.bytes = true, s.bytes-len(h.body)
-	if delete(s.holds, h.seq); len(s.holds) == 0 {
+	if h.isDirect() {
+		delete(s.keeper.direct, string(h.ticket))
+		if close(h.asker.done); s.isHungry() { // for the rows that it has kept waiting
+			s.keeper.poke()
+		}
+	}
+	if delete(s.holds, h.id); len(s.holds) == 0 {
 		if s.alone || s.hasSuspects {
 			s.mayHave |= readyRows
 		}

@@ -31,6 +31,7 @@ type keeper struct {
 	writer  writer
 	wake    chan struct{}
 	blocked chan struct{} // the turn of a write that waits for a transaction
+	checker checker
 
 	needsSync atomic.Bool // the members may be out of date
 
@@ -38,6 +39,7 @@ type keeper struct {
 	writes               []*write
 	outcomes             []outcome
 	sources              map[*source]struct{}
+	direct               map[string]*asker // by ticket; the sources' room limits them
 	session              session
 	consumed             []string // see consumedQueues
 	look                 bool     // another process may have written
@@ -73,7 +75,8 @@ type keeper struct {
 
 func (k *keeper) init(s *Store) {
 	k.store, k.writer.store, k.wake, k.sources = s, s, make(chan struct{}, 1), map[*source]struct{}{}
-	k.blocked = make(chan struct{}, 1)
+	k.blocked, k.direct = make(chan struct{}, 1), map[string]*asker{}
+	k.checker = checker{keeper: k, reader: writer{store: s, needsNoMoment: true}, wake: make(chan struct{}, 1)}
 }
 
 func (k *keeper) poke() { wait.Poke(k.wake) }
@@ -122,7 +125,7 @@ func (k *keeper) run() {
 			return
 		}
 		syncErr := k.syncIfDue()
-		if p, err := k.round(); isBlocked(err) || isOwnFault(err) && len(p.writes) > 0 {
+		if p, err := k.round(); isBlocked(err) || isOwnFault(err) && len(p.writes) > 0 || p.mayBlameDirect(err) {
 			k.owesRound = true
 			k.hear()
 		} else if err = cmp.Or(err, syncErr); err != nil {

@@ -119,7 +119,18 @@ func (ls *lines) reread(key int64) {
 // start counts a row of a key as running.
 func (ls *lines) start(key int64) { ls.change(key, func(l *line) { l.running++ }) }
 
-// end undoes that. Each row that is done lets one more of its key run at once.
+// startAlone is start for a request that has no row. No row of its key is given until it has ended.
+func (ls *lines) startAlone(key int64) {
+	ls.change(key, func(l *line) { l.running, l.mayRun = l.running+1, 1 })
+}
+
+// hasRows reports whether some of a key's are known or thought to wait.
+func (ls *lines) hasRows(key int64) bool {
+	l := ls.byKey[key]
+	return l != nil && (len(l.rows) > 0 || l.unread != 0)
+}
+
+// end undoes a start. Each row that is done lets one more of its key run at once.
 func (ls *lines) end(key int64, isDone bool) {
 	ls.change(key, func(l *line) {
 		if l.running--; isDone {

@@ -10,11 +10,11 @@ import (
 
 // outcome is something to record about a hold. With nothing set, its row is released.
 type outcome struct {
-	hold      *hold
-	ending    *ending // if it is done with
-	next      []row   // which then take its place
-	isSuccess bool
-	effect    *effect // of a durable entity's command that has succeeded
+	hold                    *hold
+	ending                  *ending // if it is done with
+	next                    []row   // which then take its place
+	isSuccess, isDeadLetter bool
+	effect                  *effect // of a durable entity's command that has succeeded
 
 	deferred bool
 	wait     time.Duration // before its retry
@@ -29,6 +29,10 @@ func (k *keeper) takeOutcomes() (taken []outcome) {
 	k.outcomes = slices.DeleteFunc(k.outcomes, func(o outcome) bool {
 		switch c := o.hold.cell; {
 		case o.hold.gone:
+			return true
+		case o.hold.isDirect() && (c.isCut || o.ending == nil):
+			o.dropDirect()
+			broadcast(&k.changed)
 			return true
 		case c != nil && (isLeft[c] || !o.isDue() || size >= maxBatchBytes):
 			isLeft[c] = true
@@ -75,8 +79,11 @@ func (t *txn) record(outcomes []outcome) map[fence]bool {
 	}
 	slices.SortStableFunc(next, func(a, b row) int { return cmp.Compare(a.follows.seq, b.follows.seq) })
 	t.addRows(next, false)
+	deleted := map[fence]bool{}
+	t.recordDirect(outcomes, deleted)
 	t.applyEffects(outcomes)
-	return t.finish(endings)
+	t.finish(endings, deleted)
+	return deleted
 }
 
 // areHeld is a condition for those of some rows that still have their leases. A row that this node has

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/deadletter"
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -28,6 +29,12 @@ func (s letters) Park(ctx context.Context, l actors.DeadLetter) (bool, error) {
 	cause, held := a.conn.Types().EncodeError(l.Err), false
 	result := &wire.Ending{Error: wire.ErrorOf(cause), Node: cause.Node, Attempts: uint32(l.Attempts)}
 	err = s.put(ctx, []actors.DeadLetter{l}, fence{}, func(t *txn) {
+		if h, ok := deadletter.ReceiptOf(&l).(*hold); ok && h.isDirect() && h.source.keeper.store == s.Store {
+			seq := t.parkDirect(h, parkedTicket(l.Serial))
+			held = seq != 0
+			t.block(sqlf(`seq = ?`, seq))
+			return
+		}
 		e := ending{queue: queue, result: result}
 		var envelope []byte
 		t.send(sqlf(`SELECT seq, ticket, envelope FROM @messages WHERE holder = ? AND holder <> 0 AND key_hash = ? AND queue = ? AND state + 0 = 2 ORDER BY seq + 0 LIMIT 1 {for update}`,

@@ -2,8 +2,11 @@ package durable
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
+
+	"github.com/mailroom/mailroom/actors"
 )
 
 // plan is what one round does.
@@ -18,7 +21,7 @@ type plan struct {
 	waiters uint64 // see [waiters.soFar]
 
 	look, renews, announces bool
-	isPoll                  bool
+	isPoll, hasDirect       bool
 	isBlind                 bool      // it cannot ask which queues have new rows
 	isDue                   bool      // a timer is, as far as the last round could tell
 	cleaning                *cleaning // if it cleans up
@@ -35,7 +38,7 @@ type plan struct {
 func (k *keeper) round() (*plan, error) {
 	release, err := k.store.takeTurn(k.store.ctx)
 	if err != nil {
-		return nil, err
+		return new(plan), err
 	}
 	start := time.Now()
 	p := k.plan(start)
@@ -47,12 +50,13 @@ func (k *keeper) round() (*plan, error) {
 		}
 	}
 	release()
-	k.answer(p, err)
+	ended := k.sortWrites(p, err)
 	if err != nil {
 		k.undo(p, err)
 	} else {
 		k.conclude(p, start)
 	}
+	tell(ended, err) // last, so that a sender's next request finds the row that its send has become
 	return p, err
 }
 
@@ -75,6 +79,11 @@ func (p *plan) parcels() (parcels []*parcel) {
 	return parcels
 }
 
+// mayBlameDirect reports whether a round may have failed only for a direct request. The next has none of those.
+func (p *plan) mayBlameDirect(err error) bool {
+	return err != nil && p.hasDirect && !errors.Is(err, actors.ErrOutcomeUnknown)
+}
+
 func (p *plan) needed() bool {
 	return len(p.writes)+len(p.outcomes)+len(p.checks) > 0 || p.look || p.renews || p.announces || p.cleaning != nil ||
 		slices.ContainsFunc(p.claims, (*claim).isNeeded)
@@ -88,6 +97,7 @@ func (k *keeper) plan(now time.Time) *plan {
 	p.renews = k.session.id != 0 && !k.session.isLost && k.session.validUntil.Sub(now) < k.store.lease*3/4
 	p.outcomes, k.inRound = k.takeOutcomes(), true
 	for _, o := range p.outcomes {
+		p.hasDirect = p.hasDirect || o.hold.isDirect()
 		if o.hold.leaveLine(o.ending != nil); o.ending != nil {
 			o.ending.mayBlock = o.hold.isBlocking
 		}
@@ -104,7 +114,7 @@ func (k *keeper) plan(now time.Time) *plan {
 		p.cleaning = new(k.cleaned)
 	}
 	if k.check {
-		p.checks = k.allHolds()
+		p.checks = slices.DeleteFunc(k.allHolds(), (*hold).isDirect)
 	}
 	p.writes = k.takeWrites(func(*write) bool { return !k.owesRound })
 	for s := range k.sources {

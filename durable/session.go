@@ -79,7 +79,7 @@ func (t *txn) endSession(id int64, isOwn bool) {
 		}
 	})
 	t.flush()
-	t.finish(settled)
+	t.finish(settled, map[fence]bool{})
 	t.returnToLine(sqlf(`seq ?`, t.store.amongNumbers(behind)), 1)
 	// Most deaths are no message's fault, so it takes two to make a suspect.
 	t.putBack(sqlf(`seq ?`, t.store.amongNumbers(lost)), sqlf(`state = CASE WHEN crashes > 0 THEN 5 ELSE 4 END, crashes = crashes + 1`))

@@ -29,7 +29,7 @@ func (w *write) isSimple() bool {
 
 // writeBeside stores sends until there are none.
 func (k *keeper) writeBeside() {
-	w := writer{store: k.store, onlyInserts: true}
+	w := writer{store: k.store, needsNoMoment: true}
 	ctx, cancel := context.WithTimeout(k.store.ctx, writeLimit)
 	err := w.connect(ctx) // first, so that no send waits for the pool
 	cancel()
@@ -54,7 +54,7 @@ func (k *keeper) writeBeside() {
 		if err == nil {
 			p.news, p.isPutOff = last.news, last.hasGuessedWrong
 		}
-		k.answer(p, err)
+		tell(k.sortWrites(p, err), err)
 		k.mu.Lock()
 		k.noteNews(p.news, nil)
 	}

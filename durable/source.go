@@ -119,11 +119,17 @@ func (s *source) serve(shards shardSet, queues []string) {
 	}
 }
 
+func (s *source) serves(queue string, key int64) bool {
+	return s.serving.hasKey(key) && slices.Contains(s.queues, queue)
+}
+
 // forget drops all that it has read of the store.
 func (s *source) forget() {
 	s.lines, s.fronts, s.mayHave = newLines(s.mayRun()), fronts{}, readyRows|keyedRows|endedBlocks
 	for _, h := range s.holds {
-		if h.isInLine {
+		if h.isInLine && h.isDirect() {
+			s.lines.startAlone(h.key)
+		} else if h.isInLine {
 			s.lines.start(h.key)
 		}
 	}
@@ -240,17 +246,21 @@ func (s *source) giveBack(h *hold) {
 }
 
 func (s *source) keep(h *hold) {
-	if stale := s.holds[h.seq]; stale != nil { // it was taken away, and this process has claimed it again
+	if stale := s.holds[h.id]; stale != nil { // it was taken away, and this process has claimed it again
 		stale.drop()
 		if stale.revoked = true; stale.held != nil {
 			s.keeper.store.tasks.Go(stale.held.Revoke)
 		}
 	}
-	s.holds[h.seq], s.bytes, s.alone = h, s.bytes+len(h.body), h.suspect
+	s.holds[h.id], s.bytes, s.alone = h, s.bytes+len(h.body), h.suspect
 }
 
 func (s *source) add(h *hold) {
 	s.keep(h)
+	s.enqueue(h)
+}
+
+func (s *source) enqueue(h *hold) {
 	if s.inbound = append(s.inbound, h); !s.pumping {
 		s.pumping = true
 		s.keeper.store.tasks.Go(s.pump)

@@ -147,6 +147,7 @@ func Open(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) (*St
 	s.waiters.store, s.waiters.wake, s.waiters.byTicket = s, make(chan struct{}, 1), map[string][]*waiter{}
 	s.tasks.Go(s.waiters.run)
 	s.tasks.Go(s.keeper.run)
+	s.tasks.Go(s.keeper.checker.run)
 	s.tasks.Go(s.keeper.watchSession)
 	if dialect.Listen != nil {
 		s.tasks.Go(s.listen)

@@ -65,14 +65,26 @@ type sending struct {
 	store  *Store
 	parcel *parcel
 	waiter *waiter // if its one ticket is known before it is stored
+	direct *hold   // if it has not been stored
 }
 
 func (s *sending) Accepted(ctx context.Context, _ time.Duration) error {
-	p, waiters := s.parcel, &s.store.waiters
+	p := s.parcel
 	if p.want() == transport.Nothing || p.stored.GetTarget().Address().Kind != transport.Handler {
 		return s.store.put(ctx, p)
 	}
-	s.waiter = waiters.expect(p.ticketIn(handlerPrefix + p.stored.GetEnvelope().GetType()))
+	ticket := p.ticketIn(handlerPrefix + p.stored.GetEnvelope().GetType())
+	if txOf(ctx, s.store) == nil && commandOf(ctx, s.store) == nil {
+		if s.direct = s.store.keeper.takeDirect(ctx, p, ticket); s.direct != nil {
+			return nil
+		}
+	}
+	return s.storeAwaited(ctx, ticket)
+}
+
+func (s *sending) storeAwaited(ctx context.Context, ticket []byte) error {
+	p, waiters := s.parcel, &s.store.waiters
+	s.waiter = waiters.expect(ticket)
 	err := s.store.put(ctx, p)
 	if err != nil {
 		waiters.giveUp(s.waiter)
@@ -104,6 +116,18 @@ func (s *sending) await(ctx context.Context, ticket []byte) (*wire.Ending, error
 }
 
 func (s *sending) Outcome(ctx context.Context) (result transport.Result, err error) {
+	if h := s.direct; h != nil {
+		ending, err := s.store.keeper.awaitDirect(ctx, h)
+		if ending != nil || err != nil {
+			return resultOf(ending), err
+		}
+		s.parcel.stored = h.storedAfterAll()
+		if err := s.storeAwaited(ctx, h.ticket); err != nil && h.asker.isInDoubt {
+			return result, fmt.Errorf("%w: %w", actors.ErrOutcomeUnknown, err)
+		} else if err != nil {
+			return result, err
+		}
+	}
 	for _, ticket := range s.parcel.tickets {
 		ending, err := s.await(ctx, ticket)
 		switch {
@@ -115,13 +139,13 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 			if s.parcel.want() == transport.Reply && !s.parcel.repeats { // a request dies with its own waiter
 				s.store.keeper.later(func(t *txn) { t.cancel(hasTicket(ticket), time.Minute) })
 			}
-			return result, fmt.Errorf("%w: gave up waiting for the stored message: %w", actors.ErrOutcomeUnknown, err)
+			return result, errGaveUp(err)
 		case ending.GetKeyHash() != 0 && s.parcel.keyed() && s.parcel.repeats && ending.GetKeyHash() != s.parcel.keyHash():
 			return result, invalidf("the ID %q is that of an earlier message for another key, so this one has not run; give each message an ID of its own", s.parcel.stored.GetEnvelope().GetId())
 		case ending.GetCancelled():
 			return result, fmt.Errorf("%w: the stored message was cancelled", actors.ErrOutcomeUnknown)
 		case result.Err == nil:
-			result = transport.Result{Err: ending.GetError().Remote(ending.GetNode()), Reply: ending.GetReply().Payload()}
+			result = resultOf(ending)
 		case ending.GetError() != nil:
 			next := ending.GetError().Remote(ending.GetNode())
 			result.Err.Text += "\n" + next.Text
@@ -129,6 +153,14 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 		}
 	}
 	return result, nil
+}
+
+func resultOf(ending *wire.Ending) transport.Result {
+	return transport.Result{Err: ending.GetError().Remote(ending.GetNode()), Reply: ending.GetReply().Payload()}
+}
+
+func errGaveUp(why error) error {
+	return fmt.Errorf("%w: gave up waiting for the stored message: %w", actors.ErrOutcomeUnknown, why)
 }
 
 // DeleteSubscription stops a subscription from collecting, and deletes what it

@@ -13,10 +13,11 @@ import (
 
 // writer is one connection, and the statements that it has prepared.
 type writer struct {
-	store       *Store
-	onlyInserts bool
-	conn        *sql.Conn
-	prepared    map[string]*sql.Stmt // the program's own statements bound it
+	store         *Store
+	needsNoMoment bool // see noteMoment
+	conn          *sql.Conn
+	prepare       func(context.Context, string) (*sql.Stmt, error)
+	prepared      map[string]*sql.Stmt // the program's own statements bound it
 }
 
 // txn is a transaction. After its first error, the rest of its calls do nothing.
@@ -52,7 +53,7 @@ func (w *writer) connect(ctx context.Context) (err error) {
 	} else if w.conn, err = w.store.db.Conn(ctx); err != nil {
 		return unavailable(err)
 	}
-	if w.prepared = map[string]*sql.Stmt{}; w.store.dialect.Setup != "" {
+	if w.prepare, w.prepared = w.conn.PrepareContext, map[string]*sql.Stmt{}; w.store.dialect.Setup != "" {
 		if _, err = w.conn.ExecContext(ctx, w.store.sql(w.store.dialect.Setup)); err != nil {
 			w.disconnect()
 		}
@@ -66,7 +67,7 @@ func (w *writer) transact(ctx context.Context, work func(*txn)) error {
 		return err
 	}
 	t := &txn{writer: w, ctx: ctx, subscribers: map[string][]string{}}
-	if t.begin(); !w.onlyInserts {
+	if t.begin(); !w.needsNoMoment {
 		t.noteMoment()
 	}
 	if t.err == nil {
@@ -146,14 +147,17 @@ func (w *writer) end(isReusable bool) {
 	if w.conn == nil {
 		return
 	}
-	for _, stmt := range w.prepared {
-		_ = stmt.Close()
-	}
-	if !isReusable {
+	if w.closeStatements(); !isReusable {
 		_ = w.conn.Raw(func(any) error { return driver.ErrBadConn })
 	}
 	_ = w.conn.Close()
 	w.conn, w.prepared = nil, nil
+}
+
+func (w *writer) closeStatements() {
+	for _, stmt := range w.prepared {
+		_ = stmt.Close()
+	}
 }
 
 func (t *txn) isPipelined() bool { return t.store.dialect.Pipeline != nil }
@@ -185,7 +189,7 @@ func (t *txn) queue(text string, args []any, each func(scanner), changed *int64)
 func (t *txn) runPrepared(s Statement) (err error) {
 	stmt := t.prepared[s.SQL]
 	if stmt == nil {
-		if stmt, err = t.conn.PrepareContext(t.ctx, s.SQL); err != nil {
+		if stmt, err = t.prepare(t.ctx, s.SQL); err != nil {
 			return err
 		}
 		t.prepared[s.SQL] = stmt
