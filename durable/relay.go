@@ -82,12 +82,7 @@ func (r *relay) sourceOf(queue string) *source {
 		r.store.tasks.Go(func() {
 			defer cancel()
 			c := r.consign(h)
-			if c.m.Crashes >= relayCrashes { // a handler in memory dies with its relay
-				c.isHopeless = true
-				r.conclude(ctx, c, fmt.Errorf("mailroom: %d relays died while they had the message", c.m.Crashes))
-			} else {
-				r.conclude(ctx, c, send(ctx, c))
-			}
+			r.conclude(ctx, c, send(ctx, c))
 		})
 		return forwarding(cancel), nil
 	}}
@@ -117,10 +112,14 @@ func (r *relay) consign(h *hold) *consignment {
 
 var errNotHere = errors.New("this node cannot relay it")
 
-// open gives the message its Value.
+// open gives the message its Value. A codec or a handler in memory can kill its relay, and neither
+// runs before this. So a row that is only being put in its lanes is not blamed for any death.
 func (c *consignment) open() (err error) {
 	if c.m.Value != nil {
 		return nil
+	} else if c.m.Crashes >= relayCrashes {
+		c.isHopeless = true
+		return fmt.Errorf("mailroom: %d relays died while they had the message", c.m.Crashes)
 	}
 	c.m.Value, err = c.conn.Types().Decode(&c.m.Payload)
 	if c.m.Type != "" && errors.Is(err, actors.ErrNoHandler) { // another node may know it

@@ -276,6 +276,14 @@ func outboxDeadLettersAKiller(w *world) {
 	w.awaitNoRows(n)
 	check.Equal(w.T, calls.All(), []int{1, 1, 1, 1, 1, 2})
 	check.Says(w.T, w.storedLetters(n, actors.Filter{})[0].Err, "5 relays died")
+
+	// One that was only being put in its lanes, each time that another killed the relay, is not to blame.
+	w.commitTx(n, func(tx *sql.Tx) {
+		check.OK(w.T, durable.Publish(w.Context(), n.store, tx, sale{3}))
+		check.Must(tx.ExecContext(w.Context(), `UPDATE mailroom_messages SET crashes = 5, state = 5`))
+	})
+	w.awaitNoRows(n)
+	check.Equal(w.T, calls.All()[6:], []int{3})
 }
 
 func outboxLevelsOff(w *world) {
