@@ -31,8 +31,11 @@ type cell struct {
 	holds       []*hold
 	putOffUntil time.Time // its outcomes are
 	isCut       bool      // a row has been given back, so none may follow
+	isVoid      bool      // its state may never be committed, so no direct hold's outcome may be
 	isUnread    bool      // its first hold is direct, and has yet to be checked
 }
+
+func (c *cell) void() { c.isCut, c.isVoid = true, true }
 
 // isPipelined reports whether its row was leased for a durable entity. Such a row has a negative due, which stands for its source.
 func (h *hold) isPipelined() bool { return h.source.set != nil && h.key != 0 }
@@ -43,7 +46,7 @@ func (h *hold) joinCell() bool {
 	c := cmp.Or(h.source.cells[h.key], h.loaded, &cell{isCut: true})
 	h.source.cells[h.key], h.loaded = c, nil
 	if n := len(c.holds); c.isUnread || n > 0 && (h.crashes+c.holds[n-1].crashes > 0 || c.holds[0].isDirect()) {
-		c.isCut = true
+		c.void()
 	}
 	h.cell, c.holds = c, append(c.holds, h)
 	return !c.isCut

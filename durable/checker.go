@@ -80,9 +80,9 @@ func (c *checker) read(reads []func(*txn)) error {
 func (t *txn) check(set *entitySet, queues []string, rows [][]any, findings []finding) {
 	q := sqlf(`SELECT n, (SELECT 1 FROM @seen AS s WHERE s.id = v.id) IS NULL AND NOT ?
 			AND (SELECT 1 FROM @messages AS m WHERE m.state = 6 AND m.key_hash = v.key_hash AND m.queue || '' IN (?) LIMIT 1) IS NULL,
-		(SELECT entity FROM @entities AS e WHERE e.name || '' = ? AND e.key_hash = nullif(v.unread, 0)) FROM {rows}`,
+		(SELECT entity FROM @entities AS e WHERE e.name || '' = ? AND e.key_hash = nullif(v.key_to_read, 0)) FROM {rows}`,
 		isBlockedIn(queues, `v.key_hash`), listOf(queues), set.name)
-	t.forRows([]column{{"n", number}, {"key_hash", number}, {"unread", number}, {"id", blob}}, rows, q.text, q.args, func(scan scanner) {
+	t.forRows([]column{{"n", number}, {"key_hash", number}, {"key_to_read", number}, {"id", blob}}, rows, q.text, q.args, func(scan scanner) {
 		var i int
 		var isClear bool
 		var entity []byte

@@ -55,19 +55,19 @@ func (k *keeper) undo(p *plan, err error) {
 	defer k.mu.Unlock()
 	k.endRound()
 	isUnknown := errors.Is(err, actors.ErrOutcomeUnknown)
-	p.outcomes = slices.DeleteFunc(p.outcomes, func(o outcome) bool {
+	for _, o := range p.outcomes {
 		if o.hold.isDirect() {
 			o.hold.asker.isInDoubt = isUnknown
 			o.dropDirect()
 		}
-		return o.hold.isDirect()
-	})
+	}
+	p.outcomes = slices.DeleteFunc(p.outcomes, func(o outcome) bool { return o.hold.isDirect() })
 	k.outcomes = append(p.outcomes, k.outcomes...)
 	k.check, k.owesNotice = k.check || len(p.checks) > 0, k.owesNotice || p.announces
 	if isUnknown && (len(p.claims) > 0 || p.hasDirect) {
 		for _, h := range k.allHolds() {
 			if h.isDirect() { // it may have passed a row that the round has leased
-				h.cell.isCut = true
+				h.cell.void()
 			}
 		}
 		k.session.doubtful = append(k.session.doubtful, p.claimant.lease)

@@ -2,6 +2,7 @@ package durable
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -21,10 +22,12 @@ import (
 
 // asker is the sender of a direct request. The keeper's lock guards it until done is closed.
 type asker struct {
-	isChecked bool
-	done      chan struct{}
-	result    *wire.Ending // nil if it has had no effect, unless isInDoubt
-	isInDoubt bool
+	isChecked  bool
+	hasGivenUp bool
+	done       chan struct{}
+	result     *wire.Ending // nil if it has had no effect, unless isInDoubt
+	isInDoubt  bool         // its commit was cut short
+	letterErr  error        // why its dead letter is not known to be stored
 }
 
 // fence is that of the direct holds which begin under the pass. See ifHeld.
@@ -63,7 +66,7 @@ func (k *keeper) takeDirect(ctx context.Context, p *parcel, ticket []byte) *hold
 // takesDirect needs the keeper's lock.
 func (s *source) takesDirect(h *hold) bool {
 	k := s.keeper
-	if s.set == nil || !s.serves(h.queue, h.key) || s.hasSuspects || s.roomAfter(0) == 0 || k.session.doubtful != nil || k.hasLapsed() {
+	if s.set == nil || !s.serves(h.queue, h.key) || s.hasSuspects || s.roomAfter(0) == 0 || k.session.doubtful != nil || k.hasLapsed() || len(k.checker.waiting) >= maxBatch {
 		return false
 	}
 	c := s.cells[h.key]
@@ -93,7 +96,8 @@ func (k *keeper) awaitDirect(ctx context.Context, h *hold) (*wire.Ending, error)
 	a, why := h.asker, errClosed
 	select {
 	case <-a.done:
-		if a.isInDoubt && !h.stored.GetHasOwnId() {
+		// A repeat would find a success by its ID, but not a letter.
+		if a.isInDoubt && !h.stored.GetHasOwnId() || errors.Is(a.letterErr, actors.ErrOutcomeUnknown) {
 			return nil, fmt.Errorf("%w: %w: the request's commit was cut short", actors.ErrOutcomeUnknown, ErrUnavailable)
 		}
 		return a.result, nil
@@ -102,12 +106,53 @@ func (k *keeper) awaitDirect(ctx context.Context, h *hold) (*wire.Ending, error)
 	case <-k.store.ctx.Done():
 	}
 	k.mu.Lock()
-	defer k.mu.Unlock()
-	if !a.isChecked {
+	held := h.held
+	if a.hasGivenUp = true; !a.isChecked {
 		h.drop()
 		broadcast(&k.changed)
 	}
+	k.mu.Unlock()
+	if held != nil {
+		held.Abandon()
+	}
 	return nil, errGaveUp(why)
+}
+
+// retryDirect leaves the next attempt to the mailbox, unless the request's letter could not be stored. It reports whether it has taken the request back.
+func (h *hold) retryDirect() (isTaken bool) {
+	k := h.source.keeper
+	k.mu.Lock()
+	h.effect, isTaken = nil, h.asker.letterErr != nil
+	k.mu.Unlock()
+	if isTaken {
+		h.report(outcome{})
+	}
+	return isTaken
+}
+
+var errStaleRequest = fmt.Errorf("%w: the request failed on a state that is not the entity's, so it will run again", ErrUnavailable)
+
+// writeLetter fails where the letter of a row would be passed over, since no row would bring the request again.
+func (h *hold) writeLetter(ctx context.Context, w *write) error {
+	k, store := h.source.keeper, w.work
+	var valid map[fence]bool
+	w.isFenced, w.work = true, func(t *txn) {
+		k.mu.Lock()
+		isVoid := h.cell.isVoid
+		k.mu.Unlock()
+		if valid = map[fence]bool{}; !isVoid {
+			t.findSessionFence(valid)
+			store(t)
+		}
+	}
+	err := k.store.write(ctx, w)
+	if err == nil && !valid[h.fence] {
+		err = errStaleRequest
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	h.asker.letterErr = err
+	return err
 }
 
 // storedAfterAll returns the envelope of a direct request that has been dropped, with the time that it has left. Its handler may still be reading the first.
@@ -121,15 +166,15 @@ func (h *hold) storedAfterAll() *wire.Stored {
 
 // dropDirect ends a direct hold whose outcome is not to be committed, with any that build on it. It needs the keeper's lock.
 func (o outcome) dropDirect() {
-	if o.hold.cell.isCut = true; o.isDeadLetter { // it has had no effect, and must not fail again
+	if o.hold.cell.void(); o.isDeadLetter { // it has had no effect, and must not fail again
 		o.hold.asker.result = o.ending.result
 	}
 	o.hold.drop()
 }
 
 // recordDirect writes the IDs of the direct requests that have succeeded. The transaction fails if another has
-// recorded one since it was checked. Their fence is among those that are held, once it has run, unless it is stale.
-func (t *txn) recordDirect(outcomes []outcome, held map[fence]bool) {
+// recorded one since it was checked. Once it has run, their fence is among the valid, unless it is stale.
+func (t *txn) recordDirect(outcomes []outcome, valid map[fence]bool) {
 	var ids [][]any
 	hasAny := false
 	for _, o := range outcomes {
@@ -145,8 +190,12 @@ func (t *txn) recordDirect(outcomes []outcome, held map[fence]bool) {
 			`INSERT INTO @seen (id, expires) SELECT id, {now} + keep`+ifHeld+` ORDER BY id`, nil, nil)
 	}
 	if hasAny {
-		t.ask(`SELECT -id, generation FROM @sessions WHERE id = ?`, []any{t.claims.id}, noteFences(held))
+		t.findSessionFence(valid)
 	}
+}
+
+func (t *txn) findSessionFence(into map[fence]bool) {
+	t.ask(`SELECT -id, generation FROM @sessions WHERE id = ?`, []any{t.claims.id}, noteFences(into))
 }
 
 // parkDirect gives a direct request the row that holds its key, and returns its seq, or 0 if its fence is stale.

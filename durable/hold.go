@@ -145,7 +145,7 @@ func (h *hold) Defer(ctx context.Context, until time.Time, attempts int) (bool, 
 	if h.committed.Load() {
 		return true, h.Settle(ctx, transport.Result{})
 	} else if h.isDirect() {
-		return false, nil
+		return h.retryDirect(), nil
 	}
 	h.attempts = attempts
 	h.report(outcome{deferred: true, wait: time.Until(until), attempts: attempts})

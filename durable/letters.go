@@ -33,6 +33,7 @@ func (s letters) put(ctx context.Context, list []actors.DeadLetter, own fence, c
 		return err
 	}
 	rows := make([][]any, len(list))
+	var direct *hold // the letter of such a request comes alone
 	for i, l := range list {
 		m := transport.Message{GivenID: l.ID, Source: l.Source, Key: l.Key, Sender: l.Sender, Headers: transport.HeadersOf(l.Headers), Priority: l.Priority}
 		// One with an address, such as a future that was in memory, is kept whatever its size.
@@ -41,7 +42,9 @@ func (s letters) put(ctx context.Context, list []actors.DeadLetter, own fence, c
 		}
 		from := own // so that a node which has lost the message leaves no letter of it
 		if h, ok := deadletter.ReceiptOf(&l).(*hold); ok && h.source.keeper.store == s.Store {
-			from = h.fence
+			if from = h.fence; h.isDirect() {
+				direct = h
+			}
 		}
 		cause := a.conn.Types().EncodeError(l.Err)
 		rows[i] = []any{[]byte(l.Serial), append([]byte{}, l.Actor...), digest("letter", []byte(l.ID)), encode(&wire.Letter{
@@ -49,13 +52,17 @@ func (s letters) put(ctx context.Context, list []actors.DeadLetter, own fence, c
 			Ending: &wire.Ending{Error: wire.ErrorOf(cause), Node: cause.Node, Attempts: uint32(l.Attempts)},
 		}), from.seq, from.lease}
 	}
-	return s.write(ctx, &write{isChore: chore != nil, work: func(t *txn) {
+	w := &write{isChore: chore != nil, work: func(t *txn) {
 		t.forRows([]column{{"serial", blob}, {"actor", blob}, {"id", blob}, {"letter", blob}, {"seq", number}, {"lease", number}}, rows,
 			`INSERT INTO @letters (serial, actor, id, letter) SELECT serial, actor, id, letter`+ifHeld+` ON CONFLICT DO NOTHING`, nil, nil)
 		if chore != nil {
 			chore(t)
 		}
-	}})
+	}}
+	if direct != nil {
+		return direct.writeLetter(ctx, w)
+	}
+	return s.write(ctx, w)
 }
 
 // payloadOf returns the bytes in which a letter's message came, and encodes only one that never had any.

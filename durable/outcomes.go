@@ -30,7 +30,7 @@ func (k *keeper) takeOutcomes() (taken []outcome) {
 		switch c := o.hold.cell; {
 		case o.hold.gone:
 			return true
-		case o.hold.isDirect() && (c.isCut || o.ending == nil):
+		case o.hold.isDirect() && (c.isVoid || o.ending == nil):
 			o.dropDirect()
 			broadcast(&k.changed)
 			return true

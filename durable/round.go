@@ -151,7 +151,8 @@ func (k *keeper) execute(t *txn, p *plan) {
 	} else if needsClock {
 		t.readClock()
 	}
-	if t.claims.id != 0 && (p.renews || len(p.outcomes)+len(p.claims) > 0) {
+	isFenced := slices.ContainsFunc(p.writes, func(w *write) bool { return w.isFenced })
+	if t.claims.id != 0 && (p.renews || isFenced || len(p.outcomes)+len(p.claims) > 0) {
 		t.lock(sessionLock(t.claims.id))
 	}
 	if isDue || hasChores {

@@ -103,7 +103,7 @@ func (k *keeper) loseSession() []*hold {
 	k.wantSync()
 	for s := range k.sources {
 		for _, c := range s.cells {
-			c.isCut = true // its state may never be committed
+			c.void()
 		}
 	}
 	return k.allHolds()

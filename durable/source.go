@@ -293,6 +293,8 @@ func (s *source) pump() {
 		k.mu.Lock()
 		if h.held = held; h.revoked && held != nil {
 			k.store.tasks.Go(held.Revoke)
+		} else if h.isDirect() && h.asker.hasGivenUp && held != nil {
+			k.store.tasks.Go(held.Abandon)
 		}
 		if err != nil && !isMoved { // its mailbox has stopped
 			s.close()

@@ -12,13 +12,14 @@ import (
 
 // write is a send, a save or other work, whose caller waits for the commit.
 type write struct {
-	parcel  *parcel
-	commit  *commit
-	work    func(*txn)
-	isChore bool // see do
-	company int  // the most writes that its transaction may have
-	since   time.Time
-	done    chan error
+	parcel   *parcel
+	commit   *commit
+	work     func(*txn)
+	isChore  bool // see do
+	isFenced bool // by the session, whose lock it needs
+	company  int  // the most writes that its transaction may have
+	since    time.Time
+	done     chan error
 }
 
 var errClosed = fmt.Errorf("%w: the store is closed", actors.ErrStopped)

@@ -78,9 +78,12 @@ func (m *Mailbox[T]) retry(s *slot[T], at clock.Time) {
 		}
 	})
 	t.isRevoked = t.isRevoked || isTaken
-	if t.isRevoked || m.state.IsClosed {
+	switch {
+	case t.isRevoked || m.state.IsClosed:
 		m.record(s, outcome{fate: released, err: errRevoked})
-	} else {
+	case t.hasExpired: // its asker gave up meanwhile
+		m.record(s, outcome{fate: failed, err: ErrExpired})
+	default:
 		m.putBack(s, at)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -28,6 +29,10 @@ func TestRequestsAtTheOwner(t *testing.T) {
 		"CommitNothingUnderALostLease": commitNothingUnderALostLease,
 		"AreRetriedByTheirPolicy":      areRetriedByTheirPolicy,
 		"ParkTheirKeyInTheStore":       parkTheirKeyInTheStore,
+		"LeaveALetterUnderALostLease":  leaveALetterUnderALostLease,
+		"CommitAheadOfAPark":           commitAheadOfAPark,
+		"KeepNothingOfAFailedAttempt":  keepNothingOfAFailedAttempt,
+		"DieWithTheirAsker":            dieWithTheirAsker,
 	})
 }
 
@@ -153,7 +158,7 @@ func areRetriedByTheirPolicy(t *testing.T, where string) {
 
 func parkTheirKeyInTheStore(t *testing.T, where string) {
 	n := open(t, where)
-	n.own(func(context.Context, *tally, add) error { return errRefused }, actors.WithSupervisor(supervisor.On(supervisor.Any(), supervisor.Park)))
+	n.own(func(context.Context, *tally, add) error { return errRefused }, parksAll)
 	check.Is(t, check.Err(n.ask(add{"a", 1})), errRefused)
 	n.send("a", 2)
 	n.stop()
@@ -165,4 +170,74 @@ func parkTheirKeyInTheStore(t *testing.T, where string) {
 	check.Equal(t, check.Must(n.DeadLetters().Replay(t.Context(), actors.Filter{})), 1)
 	n.awaitIdle()
 	check.Equal(t, read(t, set, "a").Seen, []int{1, 2})
+}
+
+var parksAll = actors.WithSupervisor(supervisor.On(supervisor.Any(), supervisor.Park))
+
+func leaveALetterUnderALostLease(t *testing.T, where string) {
+	owner, other := open(t, where, durable.Lease(time.Hour)), open(t, where)
+	var once sync.Once
+	owner.own(func(context.Context, *tally, add) error {
+		once.Do(func() { other.exec(`UPDATE mailroom_sessions SET generation = 0`) })
+		return errRefused
+	}, parksAll)
+	failure := make(chan error, 1)
+	go func() { failure <- check.Err(owner.ask(add{"a", 1})) }()
+	check.Await(t, "a row or a reply", func() bool { return other.count(`SELECT count(*) FROM mailroom_messages`)+len(failure) > 0 })
+	other.exec(`UPDATE mailroom_sessions SET expires = 0`)
+	other.host(func(context.Context, *tally, add) error { return errRefused }, parksAll)
+	check.Is(t, <-failure, errRefused)
+	check.Equal(t, len(check.Must(other.DeadLetters().List(t.Context(), actors.Filter{}))), 1)
+}
+
+// Each key's second request fails on the state that its first has left, while other keys keep the store busy.
+func commitAheadOfAPark(t *testing.T, where string) {
+	const keys = 20
+	n := open(t, where)
+	var askers sync.WaitGroup
+	set := n.own(func(_ context.Context, _ *tally, c add) error {
+		if c.N < 0 {
+			return errRefused
+		}
+		askers.Go(func() { check.Is(t, check.Err(n.ask(add{c.Key, -1})), errRefused) })
+		time.Sleep(50 * time.Millisecond) // for that to get behind it; nothing fails if it does not
+		return nil
+	}, parksAll)
+	for key := range keys {
+		askers.Go(func() {
+			check.Equal(t, check.Must(n.ask(add{fmt.Sprint(key), 1})), 1)
+			check.Equal(t, read(t, set, fmt.Sprint(key)).Seen, []int{1})
+		})
+	}
+	askers.Wait()
+}
+
+func keepNothingOfAFailedAttempt(t *testing.T, where string) {
+	n := open(t, where)
+	failsOnce := actors.Around(func(ctx context.Context, msg any, next func(context.Context, any) error) error {
+		if err := next(ctx, msg); err != nil || actors.MessageOf(ctx).Attempt > 1 {
+			return err
+		}
+		return errRefused
+	})
+	set := n.own(func(context.Context, *tally, add) error { return nil },
+		actors.WithStages(failsOnce), actors.WithSupervisor(supervisor.Retry(2, supervisor.Delays(time.Millisecond))))
+	check.Equal(t, check.Must(n.ask(add{"a", 1})), 1)
+	check.Equal(t, read(t, set, "a").Seen, []int{1})
+}
+
+func dieWithTheirAsker(t *testing.T, where string) {
+	n := open(t, where)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Hour)
+	defer cancel()
+	set := n.own(func(_ context.Context, _ *tally, c add) error {
+		if c.N < 0 {
+			cancel()
+			return errRefused
+		}
+		return nil
+	}, actors.WithSupervisor(supervisor.Retry(2, supervisor.Delays(time.Hour))))
+	check.Is(t, check.Err(actors.Request[int](ctx, n.System, add{"a", -1})), context.Canceled)
+	n.answersSoon("a")
+	check.Equal(t, slices.Contains(read(t, set, "a").Seen, -1), false)
 }
