@@ -20,7 +20,7 @@ func TestEntitiesThatSaveInStopHooksLoseNothingInARollingDeploy(t *testing.T) {
 	for name, opts := range map[string][]actors.Option{
 		"plain":        nil,
 		"Delay":        {actors.WithMailbox(mailbox.Delay(time.Second))},
-		"NoDuplicates": {actors.WithMailbox(mailbox.NoDuplicates(bumpID))},
+		"NoDuplicates": {actors.WithMailbox(mailbox.NoDuplicates(func(b bump) string { return fmt.Sprint(b) }))},
 		"Priorities":   {actors.WithMailbox(mailbox.Priorities(3))},
 		"Capacity":     {actors.WithMailbox(mailbox.Capacity(8))},
 		"Throughput":   {actors.WithMailbox(mailbox.Throughput(6, 100*time.Millisecond))},

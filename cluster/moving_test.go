@@ -22,7 +22,6 @@ type bump struct {
 }
 
 func bumpKey(b bump) string { return b.Key }
-func bumpID(b bump) string  { return fmt.Sprint(b) }
 
 // tallies is a cluster of entities that load in create, and save only in their stop hooks.
 type tallies struct {
