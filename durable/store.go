@@ -136,7 +136,7 @@ func Open(ctx context.Context, db *sql.DB, dialect Dialect, opts ...Option) (*St
 		db.SetMaxIdleConns(s.connections)
 	}
 	if most := db.Stats().MaxOpenConnections; most > 0 {
-		s.handlers = make(chan struct{}, max(most-max(most/4, 2), 1))
+		s.handlers = make(chan struct{}, max(most-max(most/5, 2), 1))
 	}
 	if err := s.migrate(ctx); err != nil {
 		return nil, err
