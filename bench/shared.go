@@ -34,14 +34,18 @@ func sharedRows(seed uint64) []row {
 	one.nodes, four.nodes = 1, 4
 	fourfold := l
 	fourfold.senders *= 4
+	moreNodes := func(name string, l load, s service) row {
+		return l.row("more nodes, 1 ms away, "+name, entrant{"mailroom, 1 node", l.on(one, s)}, entrant{"mailroom, 4 nodes", l.on(four, s)})
+	}
 	return []row{
 		versus("plain, on loopback", near, plainSends(), riverJobs(false)).atLeast(3),
 		versus("keys and IDs, on loopback", near, identifiedSends(), riverJobs(true)).atLeast(3),
 		versus("plain, 1 ms away", far, plainSends(), riverJobs(false)).atLeast(3),
 		versus("keys and IDs, 1 ms away", far, identifiedSends(), riverJobs(true)).atLeast(3),
 		versus("keyed and Transactional, 1 ms away", far, transactionalSends(), riverTransactions()).atLeast(1.5),
-		l.row("more nodes, keyed, 1 ms away", entrant{"mailroom, 1 node", l.on(one, keyedSends())}, entrant{"mailroom, 4 nodes", l.on(four, keyedSends())}),
-		l.row("more nodes, each with that many senders", entrant{"mailroom, 1 node", l.on(one, keyedSends())}, entrant{"mailroom, 4 nodes", fourfold.on(four, keyedSends())}),
+		moreNodes("keyed", l, keyedSends()),
+		moreNodes("keyed, with four times the senders", fourfold, keyedSends()),
+		moreNodes("keyed and Transactional", l, transactionalSends()),
 		everywhere("stored confirmed sends", confirmedSends()),
 		everywhere("stored requests", storedRequests()),
 		everywhere("futures, submitted and awaited", awaitedFutures()),
