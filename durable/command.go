@@ -63,12 +63,17 @@ func (s entityStore) Begin(ctx context.Context, key string) (context.Context, en
 	k := &s.keeper
 	k.mu.Lock()
 	before, damaged, isTakenBack := h.cell.record, h.cell.damaged, h.reported || h.gone
-	hasRun := h.effect != nil
+	hasRun, lacksID := h.effect != nil, h.lacksItsID()
 	k.mu.Unlock()
 	if isTakenBack {
 		return ctx, nil, nil
 	} else if hasRun {
 		return nil, nil, supervisor.Permanent(invalidf("a message can run one command of a durable entity, and a stage has run a second"))
+	}
+	if lacksID {
+		if isOwn, err := h.takeIDBack(ctx); !isOwn {
+			return ctx, nil, err
+		}
 	}
 	c := &command{store: s.Store, hold: h, key: key, before: before, tokens: before.GetReminders(), openGate: func() {}}
 	switch headers := actors.MessageOf(ctx).Headers; {

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/wait"
 	"github.com/mailroom/mailroom/internal/wire"
@@ -153,15 +151,6 @@ func (h *hold) writeLetter(ctx context.Context, w *write) error {
 	defer k.mu.Unlock()
 	h.asker.letterErr = err
 	return err
-}
-
-// storedAfterAll returns the envelope of a direct request that has been dropped, with the time that it has left. Its handler may still be reading the first.
-func (h *hold) storedAfterAll() *wire.Stored {
-	stored := proto.CloneOf(h.stored)
-	if e := stored.GetEnvelope(); e.GetNanosLeft() > 0 {
-		e.NanosLeft = max(e.GetNanosLeft()-int64(time.Since(h.accepted)), 1)
-	}
-	return stored
 }
 
 // dropDirect ends a direct hold whose outcome is not to be committed, with any that build on it. It needs the keeper's lock.

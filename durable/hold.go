@@ -78,6 +78,7 @@ func (h *hold) message() *transport.Message {
 	if m.Want == transport.Outcome {
 		m.Want = transport.Settlement // its sender may be long gone, so a failure is a dead letter too
 	}
+	m.KeepsReply = h.isReplayedCommand() // for a repeat
 	if !h.suspect {
 		m.Crashes = 0 // or the mailbox would run it alone
 	}

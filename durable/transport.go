@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/internal/wire"
@@ -58,14 +60,15 @@ type destination struct {
 }
 
 func (d destination) Put(m transport.Message) (transport.Sending, error) {
-	return &sending{store: d.store, parcel: newParcel(&m, d.to)}, nil
+	return &sending{store: d.store, parcel: newParcel(&m, d.to), timedFrom: time.Now()}, nil
 }
 
 type sending struct {
-	store  *Store
-	parcel *parcel
-	waiter *waiter // if its one ticket is known before it is stored
-	direct *hold   // if it has not been stored
+	store     *Store
+	parcel    *parcel
+	waiter    *waiter   // if its one ticket is known before it is stored
+	direct    *hold     // if it has not been stored
+	timedFrom time.Time // a request's time limit is
 }
 
 func (s *sending) Accepted(ctx context.Context, _ time.Duration) error {
@@ -108,11 +111,30 @@ func (s *Store) put(ctx context.Context, p *parcel) error {
 	return err
 }
 
-func (s *sending) await(ctx context.Context, ticket []byte) (*wire.Ending, error) {
-	if s.waiter != nil {
-		return s.store.waiters.awaitBegun(ctx, s.waiter)
+// storeAgain is for a request that has had no effect. It goes with the time that it has left.
+func (s *sending) storeAgain(ctx context.Context, ticket []byte) error {
+	stored, now := proto.CloneOf(s.parcel.stored), time.Now() // a handler may still be reading the first
+	if e := stored.GetEnvelope(); e.GetNanosLeft() > 0 {
+		e.NanosLeft = max(e.GetNanosLeft()-int64(now.Sub(s.timedFrom)), 1)
 	}
-	return s.store.waiters.await(ctx, ticket)
+	s.parcel.stored, s.timedFrom = stored, now
+	return s.storeAwaited(ctx, ticket)
+}
+
+// await has a repeat of a request take the place of the first, if that dies with its own asker.
+func (s *sending) await(ctx context.Context, ticket []byte) (*wire.Ending, error) {
+	if s.waiter == nil {
+		return s.store.waiters.await(ctx, ticket)
+	}
+	for {
+		ending, err := s.store.waiters.awaitBegun(ctx, s.waiter)
+		hasDied := ending.GetCancelled() || ending.GetError().GetCode() == transport.CodeExpired
+		if !hasDied || !s.parcel.repeats || s.parcel.want() != transport.Reply {
+			return ending, err
+		} else if err := s.storeAgain(ctx, ticket); err != nil {
+			return nil, err
+		}
+	}
 }
 
 func (s *sending) Outcome(ctx context.Context) (result transport.Result, err error) {
@@ -121,8 +143,7 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 		if ending != nil || err != nil {
 			return resultOf(ending), err
 		}
-		s.parcel.stored = h.storedAfterAll()
-		if err := s.storeAwaited(ctx, h.ticket); err != nil && h.asker.isInDoubt {
+		if err := s.storeAgain(ctx, h.ticket); err != nil && h.asker.isInDoubt {
 			return result, fmt.Errorf("%w: %w", actors.ErrOutcomeUnknown, err)
 		} else if err != nil {
 			return result, err

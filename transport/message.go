@@ -80,6 +80,7 @@ type Message struct {
 	Unreadable  error  // if set, it becomes a dead letter with this cause
 	Redelivered bool
 	KeyIsFinal  bool      // it was routed by the key that a [MovedError] gave
+	KeepsReply  bool      // its Result has the reply, if there is one, though no sender waits for that
 	Durable     bool      // a store or broker has it
 	Attempts    int       // that have failed, where the transport keeps count
 	Accepted    time.Time // by its carrier, on this process's clock; a mailbox's Delay counts from then

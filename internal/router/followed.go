@@ -16,21 +16,22 @@ import (
 // body is its own. It is the Origin of its Meta, the Sink of its ticket, and the transport's Held.
 type followed struct {
 	mailbox.Ticket
-	meta     message.Meta
-	wire     *registry.Wire // nil if it could not be decoded
-	actor    *Actor
-	receipt  transport.Receipt
-	origin   string
-	serial   uint64
-	received *registry.Received // nil if its receipt only lends the body
-	want     transport.Want
-	carried  mailbox.Carried
+	meta       message.Meta
+	wire       *registry.Wire // nil if it could not be decoded
+	actor      *Actor
+	receipt    transport.Receipt
+	origin     string
+	serial     uint64
+	received   *registry.Received // nil if its receipt only lends the body
+	keepsReply bool               // if there is one, though it is no request
+	carried    mailbox.Carried
 }
 
 var _ transport.WatchedHeld = (*followed)(nil)
 
 func (a *Actor) newFollowed(m *transport.Message, w *registry.Wire, receipt transport.Receipt) *followed {
-	f := &followed{wire: w, actor: a, receipt: receipt, origin: m.Origin, serial: m.Serial, want: m.Want}
+	f := &followed{wire: w, actor: a, receipt: receipt, origin: m.Origin, serial: m.Serial}
+	f.keepsReply = m.Want == transport.AnyReply || m.KeepsReply
 	f.Ticket.Sink, f.Carried, f.IsRequest = f, &f.carried, m.Want == transport.Reply
 	f.carried = mailbox.Carried{
 		Accepted: m.Accepted, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
@@ -78,7 +79,7 @@ func (f *followed) IsInstant() bool {
 
 func (f *followed) Settle(ctx context.Context, o message.Outcome) error {
 	sys, result := f.actor.System(), transport.Result{DeadLettered: o.DeadLettered, IsHandled: o.IsHandled}
-	if o.Err == nil && (f.want == transport.Reply || f.want == transport.AnyReply && o.Replied) {
+	if o.Err == nil && (f.IsRequest || f.keepsReply && o.Replied) {
 		var buffer *[]byte
 		if f.received == nil {
 			buffer = sys.buffer()
