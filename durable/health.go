@@ -29,6 +29,13 @@ func (s *Store) health(ctx context.Context) error {
 		return err
 	}
 	problems = append(problems, inLanes...)
+	unhandled, err := s.otherQueues(ctx, handlerPrefix, live.queues())
+	if err != nil {
+		return err
+	}
+	for _, queue := range unhandled {
+		problems = append(problems, waitingf("messages of type %q wait for a handler, and no node runs one; start one, or call RetireType with durable.Handler", strings.TrimPrefix(queue, handlerPrefix)))
+	}
 	stalled, err := s.stalledRows(ctx)
 	if err != nil {
 		return err

@@ -7,14 +7,18 @@ import (
 	"github.com/mailroom/mailroom/internal/wire"
 )
 
-// Outbox stands for the outbox in [Store.RetireType]. No subscription has this name.
-const Outbox = "\x00outbox"
+// These stand in place of a subscription in [Store.RetireType]. No subscription has such a name.
+const (
+	Outbox  = "\x00outbox"
+	Handler = "\x00handler" // that of the type, or the entities that it is a command of
+)
 
 // RetireType stops a subscription from collecting a type, and deletes the messages of that type which
 // wait in it, or for it in the outbox. It fails while a running node takes the type, and one that starts
 // records it again. With [Outbox], it deletes the type's rows that have yet to be relayed, whomever they are for.
+// With [Handler], it deletes those that were sent to its handler, futures and reminders among them.
 func (s *Store) RetireType(ctx context.Context, subscription, wireName string) error {
-	if !storable(wireName) || !storable(subscription) && subscription != Outbox {
+	if !storable(wireName) || !storable(subscription) && subscription != Outbox && subscription != Handler {
 		return invalidf("RetireType: the names of a subscription and a type are 1 to 500 bytes of text")
 	}
 	dropIfOfType := func(stored *wire.Stored) fate {
@@ -25,12 +29,24 @@ func (s *Store) RetireType(ctx context.Context, subscription, wireName string) e
 	}
 	if subscription == Outbox {
 		return s.revise(ctx, inOutbox, outboxQueue, dropIfOfType)
+	} else if subscription == Handler {
+		return s.retireHandler(ctx, wireName)
 	} else if err := s.retireSubscriber(ctx, subscription, wireName); err != nil {
 		return err
 	} else if err := s.stopCollecting(ctx, subscription, wireName); err != nil {
 		return err
 	}
 	return s.revise(ctx, `queue = ?`, subscriptionPrefix+subscription, dropIfOfType)
+}
+
+func (s *Store) retireHandler(ctx context.Context, wireName string) error {
+	live, err := s.liveMembers(ctx)
+	if err != nil {
+		return err
+	} else if live.runs(handlerPrefix + wireName) {
+		return invalidf("a node still handles %q; stop it first or, if it has died, wait for its lease to end", wireName)
+	}
+	return s.revise(ctx, `queue = ?`, handlerPrefix+wireName, func(*wire.Stored) fate { return dropped })
 }
 
 // StopCounting lets a type's outbox rows that the first release wrote go to the subscribers that there are.

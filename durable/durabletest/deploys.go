@@ -22,6 +22,7 @@ func deployCases() []testCase {
 		{"SubscriptionOfOneTypeLeavesAnother", subscriptionOfOneTypeLeavesAnother},
 		{"AliasIsTaken", aliasIsTaken},
 		{"SubscriptionThatNobodyRunsIsInHealth", subscriptionThatNobodyRuns},
+		{"HandlerThatNobodyRunsIsInHealth", handlerThatNobodyRuns},
 		{"OutboxRowWaitsForABuildThatKnowsIt", outboxRowWaitsForABuild},
 		{"OldRelayKeepsNewFields", oldRelayKeepsNewFields},
 	}
@@ -134,6 +135,19 @@ func subscriptionThatNobodyRuns(w *world) {
 	w.awaitWaiting(old, `"extra"`, "DeleteSubscription")
 	check.OK(w.T, old.store.DeleteSubscription(w.Context(), "extra"))
 	w.await("Health to be nil", func() bool { return old.Health(w.Context()) == nil })
+}
+
+func handlerThatNobodyRuns(w *world) {
+	newer, old := w.choreNode(), w.jobNode()
+	check.Must(actors.Handle(newer.System, "chores", func(context.Context, chore) error { return nil }, actors.Paused()))
+	check.OK(w.T, actors.Send(w.Context(), newer.System, chore{}))
+	check.OK(w.T, old.Health(w.Context()))
+	check.Is(w.T, old.store.RetireType(w.Context(), durable.Handler, "chore"), actors.ErrInvalid)
+	check.OK(w.T, newer.stop(time.Minute))
+	w.awaitWaiting(old, `"chore"`, "RetireType with durable.Handler")
+	check.OK(w.T, old.store.RetireType(w.Context(), durable.Handler, "chore"))
+	w.awaitNoRows(old)
+	check.OK(w.T, old.Health(w.Context()))
 }
 
 // leaveInOutbox has a build write a row that it has nobody to relay to, and stop.
