@@ -39,6 +39,10 @@ type Dialect struct {
 	// NoWait, if set, is a statement after which the transaction fails, with the SQL state 55P03, rather than wait long for a row.
 	NoWait string
 
+	// Client, if set, is a name by which the database knows this pool's connections, and no others. Evict is
+	// a statement that ends the open transactions of the Client in its parameter. It is run when a node's lease runs out.
+	Client, Evict string
+
 	// Pipeline, if set, runs statements in order in one round trip, and returns how many succeeded
 	// before its error. The database must then have PostgreSQL's WITH clauses that write.
 	Pipeline func(ctx context.Context, conn *sql.Conn, statements []Statement) (succeeded int, err error)

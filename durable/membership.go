@@ -65,9 +65,10 @@ func (k *keeper) sync() error {
 
 	var c census
 	var updates []update
+	var clients []string // of the sessions that it has ended
 	next, start, hasWritten := old.pass, time.Now(), false
 	err = k.transact(&k.writer, func(t *txn) {
-		c = t.takeCensus(old.id)
+		c, clients = t.takeCensus(old.id), nil
 		isOver := old.id != 0 && (old.isLost || !c.hasOwn)
 		if !isOver && old.doubtful == nil && c.expired == nil {
 			if updates = k.decide(t, c, old.id); !slices.ContainsFunc(updates, func(u update) bool { return u.isNeeded }) && (old.id == 0 || updates != nil) {
@@ -83,7 +84,7 @@ func (k *keeper) sync() error {
 			c.expired, next = append(c.expired, old.id), pass{}
 		}
 		for _, id := range c.expired {
-			t.endSession(id, id == old.id)
+			clients = append(clients, t.endSession(id, id == old.id))
 		}
 		if next.id != 0 && old.doubtful != nil {
 			next = t.raiseGeneration(old)
@@ -104,6 +105,9 @@ func (k *keeper) sync() error {
 		if hasWritten { // one of its own members may want what another has given up
 			k.look = true
 			k.wantSync()
+		}
+		for _, client := range clients {
+			k.store.evict(client)
 		}
 	})
 	return err
@@ -172,7 +176,7 @@ func (k *keeper) writeMembers(t *txn, own pass) (pass, census, []update) {
 		t.endSession(own.id, true)
 		own = pass{}
 	} else if isNew {
-		t.run(`INSERT INTO @sessions (id, generation, expires) VALUES (?, ?, {now} + ?)`, own.id, own.generation, t.store.lease.Microseconds())
+		t.run(`INSERT INTO @sessions (id, generation, expires, client) VALUES (?, ?, {now} + ?, ?)`, own.id, own.generation, t.store.lease.Microseconds(), t.store.dialect.Client)
 	}
 	t.members = true
 	t.query(`UPDATE @epoch SET latest = CASE WHEN latest < {now} THEN {now} ELSE latest + 1 END RETURNING latest`, nil, func(scan scanner) { scan(&c.epoch) })

@@ -84,7 +84,7 @@ func (t *txn) migrateToVersion2() {
 		`ALTER TABLE @messages ADD COLUMN flow_key {bytes}`,
 		`ALTER TABLE @results ADD COLUMN written BIGINT NOT NULL DEFAULT 0`,
 		`CREATE TABLE @epoch (id INTEGER PRIMARY KEY, latest BIGINT NOT NULL)`,
-		`CREATE TABLE @sessions (id BIGINT PRIMARY KEY, generation BIGINT NOT NULL, expires BIGINT NOT NULL)`,
+		`CREATE TABLE @sessions (id BIGINT PRIMARY KEY, generation BIGINT NOT NULL, expires BIGINT NOT NULL, client TEXT)`,
 		`CREATE TABLE @members (id BIGINT PRIMARY KEY, session BIGINT NOT NULL, shards BIGINT NOT NULL, member {bytes} NOT NULL)`,
 		`CREATE TABLE @blocks (seq BIGINT PRIMARY KEY, queue TEXT NOT NULL, key_hash BIGINT NOT NULL, state INTEGER NOT NULL, written BIGINT NOT NULL DEFAULT 0)`,
 		`CREATE TABLE @entities (key_hash BIGINT NOT NULL, name TEXT NOT NULL, entity_key {bytes} NOT NULL, entity {bytes} NOT NULL, PRIMARY KEY (key_hash, name))`,

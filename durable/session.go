@@ -52,10 +52,12 @@ func (s *session) extend(asked time.Time, lease time.Duration) (isNewTerm bool) 
 const lockedPause = time.Second
 
 // endSession frees what a session has, if it has run out or is this node's own. Its leased rows count a death.
-func (t *txn) endSession(id int64, isOwn bool) {
+// It returns the session's client if this is its first end, and otherwise "".
+func (t *txn) endSession(id int64, isOwn bool) (client string) {
 	t.lock(sessionLock(id))
+	t.ask(`SELECT coalesce(client, '') FROM @sessions WHERE id = ? AND generation > 0`, []any{id}, func(scan scanner) { scan(&client) })
 	if !t.exec(`UPDATE @sessions SET generation = 0, expires = {now} + ? WHERE id = ? AND (expires <= {now} OR id = ?)`, lockedPause.Microseconds(), id, onlyIf(isOwn, id)) {
-		return
+		return ""
 	}
 	t.run(`DELETE FROM @members WHERE session = ?`, id)
 	held := sqlf(`holder = ? AND holder <> 0`, id)
@@ -84,6 +86,7 @@ func (t *txn) endSession(id int64, isOwn bool) {
 	// Most deaths are no message's fault, so it takes two to make a suspect.
 	t.putBack(sqlf(`seq ?`, t.store.amongNumbers(lost)), sqlf(`state = CASE WHEN crashes > 0 THEN 5 ELSE 4 END, crashes = crashes + 1`))
 	t.send(sqlf(`DELETE FROM @sessions WHERE id = ? AND NOT EXISTS (SELECT 1 FROM @messages WHERE ?)`, id, held), nil)
+	return client
 }
 
 func onlyIf(condition bool, id int64) int64 {

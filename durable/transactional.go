@@ -104,10 +104,14 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 	if h != nil {
 		run = s.inUnsyncedTx // its last statement sees to that
 	}
+	var inboxID []byte
+	if h == nil {
+		inboxID = inboxIDOf(ctx, a.sys.WireName(msg))
+	}
 	own := &transaction{store: s}
 	err = run(ctx, func(tx *sql.Tx) error {
-		if own.Tx = tx; h == nil {
-			if first, err := s.firstInInbox(ctx, tx, a.sys.WireName(msg)); err != nil || !first {
+		if own.Tx = tx; inboxID != nil {
+			if first, err := s.firstSightIn(ctx, tx, inboxID, s.inboxWindow); err != nil || !first {
 				return err
 			}
 		}
@@ -121,7 +125,10 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 		}
 		return nil
 	})
-	if err != nil && (h == nil || !s.hasCommitted(h)) {
+	if err != nil && h != nil {
+		err = s.checkRow(h, err)
+	}
+	if err != nil && !s.isInInbox(inboxID) {
 		return err
 	}
 	if h != nil {
@@ -133,24 +140,43 @@ func (s *Store) transactional(ctx context.Context, msg any, work func(context.Co
 	return nil
 }
 
-// hasCommitted finds out what became of a commit that has failed. If it cannot, the keeper does when the message is given back.
-func (s *Store) hasCommitted(h *hold) bool {
+// checkRow finds out what became of a commit that has failed, and returns nil if it went through.
+// If it cannot, the keeper does when the message is given back.
+func (s *Store) checkRow(h *hold, failure error) error {
 	if !h.mayHaveCommitted.Load() {
-		return false
+		return failure
 	}
 	state := 0
-	return s.do(s.ctx, func(t *txn) {
+	err := s.do(s.ctx, func(t *txn) {
 		t.send(sqlf(`SELECT state FROM @messages WHERE ? {for update}`, s.areHeld(h.fence)), func(scan scanner) { scan(&state) })
-	}) == nil && state == committed
+	})
+	switch {
+	case err != nil || state == leased:
+		return failure
+	case state == committed:
+		return nil
+	}
+	return ErrLeaseLost
 }
 
-func (s *Store) firstInInbox(ctx context.Context, tx *sql.Tx, typ string) (bool, error) {
+// inboxIDOf returns nil if ctx's message has no ID.
+func inboxIDOf(ctx context.Context, typ string) []byte {
 	m := actors.MessageOf(ctx)
 	if m.ID == "" {
-		return true, nil
+		return nil
 	}
-	id := digest(withSource("inbox:"+actors.Self(ctx).Name(), m.Source), []byte(typ+"\x00"+m.ID))
-	return s.firstSightIn(ctx, tx, id, s.inboxWindow)
+	return digest(withSource("inbox:"+actors.Self(ctx).Name(), m.Source), []byte(typ+"\x00"+m.ID))
+}
+
+// isInInbox finds out whether a message whose transaction has failed has had its effect all the same: by a commit
+// whose answer was lost, or on the node that has taken over.
+func (s *Store) isInInbox(id []byte) (is bool) {
+	if id == nil {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(s.ctx, writeLimit)
+	defer cancel()
+	return s.read(ctx, `SELECT 1 FROM @seen WHERE id = ? AND expires > {now}`, []any{id}, func(scanner) { is = true }) == nil && is
 }
 
 // withSource gives each other program a space of IDs of its own. Mailroom's IDs have no source.

@@ -121,7 +121,8 @@ CREATE TABLE public.mailroom_seen (
 CREATE TABLE public.mailroom_sessions (
     id bigint NOT NULL,
     generation bigint NOT NULL,
-    expires bigint NOT NULL
+    expires bigint NOT NULL,
+    client text
 );
 CREATE TABLE public.mailroom_snapshots (
     stream bytea NOT NULL,
