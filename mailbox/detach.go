@@ -60,6 +60,10 @@ func (m *Mailbox[T]) endDetached(work *message.Context, err error) {
 	work.Returned()
 	m.mu.Lock()
 	d, isClosed := m.more.detached[work], m.state.IsClosed
+	if isClosed && err != nil && d.pending == nil && d.messages != nil { // they are left over, for Sweep to report
+		m.mu.Unlock()
+		return
+	}
 	delete(m.more.detached, work)
 	if d.pending != nil {
 		d.pending.open--
