@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/check"
@@ -130,38 +131,42 @@ func (w *world) settle() {
 func TestNoTwoNodesHoldAShardInAnyOrderOfDelivery(t *testing.T) {
 	for seed := range uint64(20) {
 		t.Run(strconv.FormatUint(seed, 10), func(t *testing.T) {
-			r := rand.New(rand.NewPCG(seed, 0))
-			w := newWorld(t, r, 2+r.IntN(3))
-			pick := func() *node { return w.nodes[r.IntN(len(w.nodes))] }
-			for range 1000 {
-				switch n, roll := pick(), r.IntN(100); {
-				case roll < 2:
-					n.view.Types = r.IntN(3) // it withdraws, comes back, or has another build
-				case roll < 4:
-					n.view.Needs.Add(128 * r.IntN(Count/128))
-				case roll < 10:
-					n.stopEntities()
-				case roll < 35:
-					w.step(n)
-				default:
-					n.hear(pick())
-				}
-			}
-			var needs, held Bits
-			for _, n := range w.nodes {
-				needs = needs.Or(n.view.Needs)
-			}
-			for _, n := range w.nodes {
-				n.view.Needs, n.view.Types = needs, max(n.view.Types, 1)
-			}
-			w.settle()
-			for _, n := range w.nodes {
-				held = held.Or(n.Holds)
-				check.True(t, n.Holds == n.findPreferred(othersOf(n), needs), "a node does not hold the shards for which it is best")
-			}
-			check.True(t, held.IsFull(), "a shard has no owner")
+			synctest.Test(t, func(t *testing.T) { deliverAtRandom(t, seed) }) // so that no entity seems slow
 		})
 	}
+}
+
+func deliverAtRandom(t *testing.T, seed uint64) {
+	r := rand.New(rand.NewPCG(seed, 0))
+	w := newWorld(t, r, 2+r.IntN(3))
+	pick := func() *node { return w.nodes[r.IntN(len(w.nodes))] }
+	for range 1000 {
+		switch n, roll := pick(), r.IntN(100); {
+		case roll < 2:
+			n.view.Types = r.IntN(3) // it withdraws, comes back, or has another build
+		case roll < 4:
+			n.view.Needs.Add(128 * r.IntN(Count/128))
+		case roll < 10:
+			n.stopEntities()
+		case roll < 35:
+			w.step(n)
+		default:
+			n.hear(pick())
+		}
+	}
+	var needs, held Bits
+	for _, n := range w.nodes {
+		needs = needs.Or(n.view.Needs)
+	}
+	for _, n := range w.nodes {
+		n.view.Needs, n.view.Types = needs, max(n.view.Types, 1)
+	}
+	w.settle()
+	for _, n := range w.nodes {
+		held = held.Or(n.Holds)
+		check.True(t, n.Holds == n.findPreferred(othersOf(n), needs), "a node does not hold the shards for which it is best")
+	}
+	check.True(t, held.IsFull(), "a shard has no owner")
 }
 
 func othersOf(n *node) (others []*Claim) {
