@@ -12,6 +12,7 @@ type claim struct {
 	source    *source
 	intake    *intake
 	queues    []string
+	own       []string // those of them whose ready rows it takes
 	shards    shardSet
 	fronts    fronts
 	cause     cause
@@ -36,7 +37,7 @@ type claim struct {
 
 // newClaim needs the keeper's lock.
 func newClaim(s *source, room int, isIdle bool) *claim {
-	c := &claim{source: s, intake: s.intake, queues: s.queues, shards: s.serving, fronts: s.fronts, cause: s.mayHave, room: room, isIdle: isIdle}
+	c := &claim{source: s, intake: s.intake, queues: s.queues, own: s.ownQueues(), shards: s.serving, fronts: s.fronts, cause: s.mayHave, room: room, isIdle: isIdle}
 	c.isCareful = s.isCareful || s.hasSuspects || s.keeper.store.dialect.OneWriter // with which an answer costs nothing
 	s.mayHave = 0                                                                  // or what a side writer adds meanwhile would be forgotten
 	if c.shards != 0 {
@@ -88,7 +89,7 @@ func (t *txn) leaseFor(c *claim) {
 	if c.source.tenure != nil {
 		mayTake = sqlf(`(key_hash IS NULL OR ?)`, c.shards.holds())
 	}
-	suspects := sqlf(`FROM @messages WHERE queue IN (?) AND state = 5 AND ?`, listOf(c.queues), mayTake)
+	suspects := sqlf(`FROM @messages WHERE queue IN (?) AND state = 5 AND ?`, listOf(c.own), mayTake)
 	if c.hasLooked {
 		t.send(sqlf(`SELECT EXISTS (SELECT 1 ?)`, suspects), func(scan scanner) { scan(&c.hasSuspects) })
 	}
@@ -97,7 +98,7 @@ func (t *txn) leaseFor(c *claim) {
 	}
 	movesFronts := c.hasLooked && !t.store.dialect.OneWriter
 	if movesFronts && !c.fronts.since.isTaken() {
-		c.fronts = t.findFronts(c.queues)
+		c.fronts = t.findFronts(c.own)
 	}
 	var parts []query
 	switch {
@@ -118,7 +119,7 @@ func (t *txn) leaseFor(c *claim) {
 		t.setAside(c)
 	}
 	if movesFronts {
-		t.moveFronts(c.fronts, c.queues, &c.movedFronts)
+		t.moveFronts(c.fronts, c.own, &c.movedFronts)
 	}
 }
 
@@ -135,7 +136,7 @@ func (t *txn) candidates(c *claim, mayTake query) (parts []query) {
 		parts = append(parts, t.selectNewLines(c.scan, c.queues, c.shards))
 	}
 	if c.hasLooked {
-		for _, queue := range c.queues {
+		for _, queue := range c.own {
 			parts = append(parts, t.selectReady(c.fronts, queue, c.intake.marks(), mayTake, c.room)...)
 		}
 	}
@@ -225,10 +226,12 @@ func (c *claim) conclude(seen snapshot, now time.Time) {
 		case h.isSetAside:
 			h.leaveLine(false)
 		case h.isPipelined() && !h.joinCell(), s.keeper.hasLapsed():
-			s.giveBack(h)
+			s.giveBack(outcome{hold: h})
+		case slices.Contains(s.foreign, h.queue):
+			s.giveBack(h.leaveToAnotherBuild())
 		case !c.isCareful && c.intake.lacks(h.decode().GetEnvelope().GetType()):
 			s.isCareful = true // so that it is set aside next time
-			s.giveBack(h)
+			s.giveBack(outcome{hold: h})
 		default:
 			s.add(h)
 		}

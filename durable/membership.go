@@ -17,6 +17,7 @@ type census struct {
 	epoch, now micros
 	expired    []int64 // the sessions of other nodes
 	hasOwn     bool
+	commands   commands
 }
 
 // consumedQueues returns those that any node consumed at the last census.
@@ -136,6 +137,7 @@ func (t *txn) takeCensus(own int64) (c census) {
 			c.expired = append(c.expired, id)
 		}
 	})
+	c.commands = t.readCommands()
 	t.query(selectMembers, nil, c.collect)
 	return c
 }
@@ -170,6 +172,7 @@ func (k *keeper) writeMembers(t *txn, own pass) (pass, census, []update) {
 			t.run(`INSERT INTO @members (id, session, shards, member) VALUES (?, ?, ?, ?)
 				ON CONFLICT (id) DO UPDATE SET session = excluded.session, shards = excluded.shards, member = excluded.member`,
 				m.id, own.id, m.shards.stored(), encode(m.Member))
+			t.recordCommands(m, c.commands)
 		}
 	}
 	if updates == nil {

@@ -19,6 +19,7 @@ type update struct {
 	source   *source
 	member   member
 	serving  shardSet
+	foreign  []string // see [source.foreign]
 	isGone   bool
 	isNeeded bool    // the store has something else
 	outside  []*hold // whose keys are not in its shards, and have no block
@@ -34,7 +35,7 @@ func (k *keeper) decide(t *txn, c census, session int64) (updates []update) {
 			break
 		}
 		u, hasStrays := s.decide(c.roster, session)
-		if hasStrays {
+		if u.foreign = c.commands.lackedBy(u.member); hasStrays {
 			strays = append(strays, s.tenure.entities)
 		}
 		if s.tenure != nil && u.serving == 0 && !u.member.GetLeaving() {
@@ -78,7 +79,7 @@ func (s *source) decide(r roster, session int64) (u update, hasStrays bool) {
 		}
 	}
 	s.owned = m.shards
-	s.serve(s.serving&u.serving, s.queues)
+	s.serve(s.serving&u.serving, s.queues, s.foreign)
 
 	var gained shardSet
 	if !m.GetLeaving() {
@@ -124,7 +125,7 @@ func (u update) apply(epoch micros) {
 	if s.owned = u.member.shards; s.tenure != nil {
 		s.tenure.serve(u.serving, epoch, k.session.term)
 	}
-	s.serve(u.serving, u.member.GetQueues())
+	s.serve(u.serving, slices.Concat(u.member.GetQueues(), u.foreign), u.foreign)
 	s.isListed = !u.isGone
 	s.leaveIfDone()
 }

@@ -36,6 +36,7 @@ type source struct {
 	// As the store has recorded it:
 	isListed bool
 	queues   []string
+	foreign  []string // the last of those: of the commands that only other builds of its Entities take
 	owned    shardSet
 	serving  shardSet // those of them whose rows it leases
 
@@ -112,15 +113,18 @@ func (s *source) setIntake(in *intake) {
 }
 
 // serve sets what it claims from.
-func (s *source) serve(shards shardSet, queues []string) {
-	if shards != s.serving || !slices.Equal(queues, s.queues) {
-		s.serving, s.queues = shards, queues
+func (s *source) serve(shards shardSet, queues, foreign []string) {
+	if shards != s.serving || !slices.Equal(queues, s.queues) || len(foreign) != len(s.foreign) {
+		s.serving, s.queues, s.foreign = shards, queues, foreign
 		s.forget()
 	}
 }
 
+// ownQueues returns those whose messages it handles.
+func (s *source) ownQueues() []string { return s.queues[:len(s.queues)-len(s.foreign)] }
+
 func (s *source) serves(queue string, key int64) bool {
-	return s.serving.hasKey(key) && slices.Contains(s.queues, queue)
+	return s.serving.hasKey(key) && slices.Contains(s.ownQueues(), queue)
 }
 
 // forget drops all that it has read of the store.
@@ -239,9 +243,9 @@ func (s *source) expected(p *plan, now time.Time) (c cause) {
 }
 
 // giveBack releases a row that has been claimed, and never delivered.
-func (s *source) giveBack(h *hold) {
-	s.keep(h)
-	s.keeper.outcomes, h.reported = append(s.keeper.outcomes, outcome{hold: h}), true
+func (s *source) giveBack(o outcome) {
+	s.keep(o.hold)
+	s.keeper.outcomes, o.hold.reported = append(s.keeper.outcomes, o), true
 	s.keeper.poke()
 }
 

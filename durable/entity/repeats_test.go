@@ -64,6 +64,7 @@ func outliveAnImpatientFirst(t *testing.T, where string) {
 	defer cancel()
 	reply := make(chan int, 1)
 	go func() {
+		defer close(reply)
 		check.Await(t, "the first to be stored", func() bool { return other.queues()["handler:add"] == 2 || ctx.Err() != nil })
 		sum, err := other.ask(add{"a", 2}, actors.ID("again"))
 		check.OK(t, err)
