@@ -5,33 +5,27 @@ import (
 	"strings"
 )
 
-// Each command of an Entities has a queue of its own, and the store records which Entities last took it. A build that lacks
+// The store records each queue that has had a handler, and the Entities that last took it as a command, if any did. A build that lacks
 // a command still reads that queue's rows into its lines. When one comes first, it leaves the row ready, with its key blocked behind it.
 
-// commands is that record: the name of an Entities, by queue.
+// commands is that record: the name of an Entities, by queue. It is empty for an ordinary handler.
 type commands map[string]string
 
-// readCommands returns them once it has run.
-func (t *txn) readCommands() commands {
-	found := commands{}
-	t.ask(`SELECT name, control FROM @controls WHERE name LIKE '`+handlerPrefix+`%'`, nil, func(scan scanner) {
-		var queue string
-		var entities []byte
-		scan(&queue, &entities)
-		found[queue] = string(entities)
-	})
-	return found
+const selectCommands = `SELECT name, control FROM @controls WHERE name LIKE '` + handlerPrefix + `%'`
+
+func (c commands) collect(scan scanner) {
+	var queue string
+	var entities []byte
+	scan(&queue, &entities)
+	c[queue] = string(entities)
 }
 
-// recordCommands notes those of an Entities, and forgets those that have become an ordinary handler's. It needs the members' lock.
+// recordCommands notes those that a member takes. It needs the members' lock.
 func (t *txn) recordCommands(m member, known commands) {
 	for _, queue := range m.GetQueues() {
-		switch name := m.GetEntities(); {
-		case m.GetLeaving() || known[queue] == name || !strings.HasPrefix(queue, handlerPrefix):
-		case name == "":
-			t.run(`DELETE FROM @controls WHERE name = ?`, queue)
-		default:
-			t.run(`INSERT INTO @controls (name, version, control) VALUES (?, 0, ?) ON CONFLICT (name) DO UPDATE SET control = excluded.control`, queue, []byte(name))
+		before, isKnown := known[queue]
+		if (!isKnown || before != m.GetEntities()) && !m.GetLeaving() && strings.HasPrefix(queue, handlerPrefix) {
+			t.run(`INSERT INTO @controls (name, version, control) VALUES (?, 0, ?) ON CONFLICT (name) DO UPDATE SET control = excluded.control`, queue, []byte(m.GetEntities()))
 		}
 	}
 }
@@ -39,7 +33,7 @@ func (t *txn) recordCommands(m member, known commands) {
 // lackedBy returns, in order, the queues that other builds of a member's Entities have taken, and that it does not.
 func (c commands) lackedBy(m member) (queues []string) {
 	for queue, name := range c {
-		if name == m.GetEntities() && !slices.Contains(m.GetQueues(), queue) {
+		if name != "" && name == m.GetEntities() && !slices.Contains(m.GetQueues(), queue) {
 			queues = append(queues, queue)
 		}
 	}

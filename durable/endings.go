@@ -86,7 +86,7 @@ func (t *txn) cancel(condition query, keep time.Duration) bool {
 		var envelope []byte
 		scan(&seq, &e.queue, &e.ticket, &e.result.Attempts, &envelope)
 		stored := decodeStored(envelope)
-		e.forget, e.keepFor = identity(e.queue, stored.GetEnvelope()), cmp.Or(keep, keepFor(stored))
+		e.forget, e.keepFor = idToFree(e.queue, stored.GetEnvelope(), e.ticket), cmp.Or(keep, keepFor(stored))
 		endings, seqs = append(endings, e), append(seqs, seq)
 	})
 	t.flush()

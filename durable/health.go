@@ -29,13 +29,11 @@ func (s *Store) health(ctx context.Context) error {
 		return err
 	}
 	problems = append(problems, inLanes...)
-	unhandled, err := s.otherQueues(ctx, handlerPrefix, live.queues())
+	forHandlers, err := s.waitingForHandlers(ctx, live)
 	if err != nil {
 		return err
 	}
-	for _, queue := range unhandled {
-		problems = append(problems, waitingf("messages of type %q wait for a handler, and no node runs one; start one, or call RetireType with durable.Handler", strings.TrimPrefix(queue, handlerPrefix)))
-	}
+	problems = append(problems, forHandlers...)
 	stalled, err := s.stalledRows(ctx)
 	if err != nil {
 		return err
@@ -80,6 +78,22 @@ func (s *Store) waitingInSubscriptions(ctx context.Context, live roster) (waits 
 		}
 	}
 	return waits, nil
+}
+
+// waitingForHandlers finds the rows whose handler has run, and now runs nowhere.
+func (s *Store) waitingForHandlers(ctx context.Context, live roster) (waits []error, _ error) {
+	idle, err := s.otherQueues(ctx, handlerPrefix, live.queues())
+	if err != nil || idle == nil {
+		return nil, err
+	}
+	recorded := commands{}
+	err = s.read(ctx, selectCommands, nil, recorded.collect)
+	for _, queue := range idle {
+		if _, hasRun := recorded[queue]; hasRun {
+			waits = append(waits, waitingf("messages of type %q wait for their handler, and no node runs it; start one, or call RetireType with durable.Handler", strings.TrimPrefix(queue, handlerPrefix)))
+		}
+	}
+	return waits, err
 }
 
 // waitingInLanes finds the outbox's rows that no running node can forward to their recipient.

@@ -119,7 +119,7 @@ func (h *hold) Settle(ctx context.Context, r transport.Result) error {
 func (h *hold) endingOf(r transport.Result) *ending {
 	e := &ending{fence: h.fence, queue: h.queue}
 	if r.Err != nil {
-		e.forget = identity(e.queue, h.stored.GetEnvelope())
+		e.forget = idToFree(e.queue, h.stored.GetEnvelope(), h.ticket)
 	}
 	if len(h.ticket) == resultTicketSize {
 		if e.ticket, e.keepFor = h.ticket, keepFor(h.stored); h.source.set != nil && h.stored.GetHasOwnId() {

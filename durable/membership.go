@@ -137,7 +137,8 @@ func (t *txn) takeCensus(own int64) (c census) {
 			c.expired = append(c.expired, id)
 		}
 	})
-	c.commands = t.readCommands()
+	c.commands = commands{}
+	t.ask(selectCommands, nil, c.commands.collect)
 	t.query(selectMembers, nil, c.collect)
 	return c
 }

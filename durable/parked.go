@@ -45,7 +45,7 @@ func (s letters) Park(ctx context.Context, l actors.DeadLetter) (bool, error) {
 			t.exec(`UPDATE @messages SET state = 7, lease = 0, holder = 0, ticket = ? WHERE seq = ?`, parkedTicket(l.Serial), e.seq)
 		if held {
 			t.block(sqlf(`seq = ?`, e.seq))
-			e.forget, e.keepFor = identity(queue, stored.GetEnvelope()), keepFor(stored)
+			e.forget, e.keepFor = idToFree(queue, stored.GetEnvelope(), e.ticket), keepFor(stored)
 			t.ended(e)
 		}
 	})

@@ -1,6 +1,10 @@
 package durable
 
-import "context"
+import (
+	"context"
+
+	"github.com/mailroom/mailroom/internal/wire"
+)
 
 // A command's failure frees its ID, so its sender may have sent it again by the time that its dead letter is replayed.
 // A replay is therefore stored with no regard to its ID, and takes that back when it reaches its entity. Its row then gets a ticket.
@@ -10,6 +14,14 @@ func (h *hold) lacksItsID() bool { return h.isReplayedCommand() && len(h.ticket)
 
 func (h *hold) isReplayedCommand() bool {
 	return h.isPipelined() && h.stored.GetHasOwnId() && h.stored.GetEnvelope().GetRedelivered()
+}
+
+// idToFree returns the identity of a row that has failed, or nil if it is a replay and that may be another's.
+func idToFree(queue string, e *wire.Envelope, ticket []byte) []byte {
+	if e.GetRedelivered() && len(ticket) == 0 {
+		return nil
+	}
+	return identity(queue, e)
 }
 
 // takeIDBack reports false if another command has it, or the row is no longer held.

@@ -2,7 +2,9 @@ package durable
 
 import (
 	"context"
+	"math"
 	"slices"
+	"time"
 
 	"github.com/mailroom/mailroom/internal/wire"
 )
@@ -39,14 +41,25 @@ func (s *Store) RetireType(ctx context.Context, subscription, wireName string) e
 	return s.revise(ctx, `queue = ?`, subscriptionPrefix+subscription, dropIfOfType)
 }
 
+// retireHandler goes over the queue until nothing is left of what was there. A durable entity that
+// lacks the command leases each row for a moment as its turn comes, and it cannot be cancelled then.
 func (s *Store) retireHandler(ctx context.Context, wireName string) error {
-	live, err := s.liveMembers(ctx)
-	if err != nil {
-		return err
-	} else if live.runs(handlerPrefix + wireName) {
-		return invalidf("a node still handles %q; stop it first or, if it has died, wait for its lease to end", wireName)
+	queue := handlerPrefix + wireName
+	for last := int64(math.MaxInt64); ; {
+		live, err := s.liveMembers(ctx)
+		if err != nil {
+			return err
+		} else if live.runs(queue) {
+			return invalidf("a node still handles %q; stop it first or, if it has died, wait for its lease to end", wireName)
+		}
+		err = s.read(ctx, `SELECT coalesce(max(seq), 0) FROM @messages WHERE queue = ? AND seq <= ? AND state <> 7`, []any{queue, last}, func(scan scanner) { scan(&last) })
+		if err != nil || last == 0 {
+			return err
+		} else if err := s.revise(ctx, `queue = ?`, queue, func(*wire.Stored) fate { return dropped }); err != nil {
+			return err
+		}
+		time.Sleep(blockedPause)
 	}
-	return s.revise(ctx, `queue = ?`, handlerPrefix+wireName, func(*wire.Stored) fate { return dropped })
 }
 
 // StopCounting lets a type's outbox rows that the first release wrote go to the subscribers that there are.

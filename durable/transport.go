@@ -121,20 +121,21 @@ func (s *sending) storeAgain(ctx context.Context, ticket []byte) error {
 	return s.storeAwaited(ctx, ticket)
 }
 
-// await has a repeat of a request take the place of the first, if that dies with its own asker.
 func (s *sending) await(ctx context.Context, ticket []byte) (*wire.Ending, error) {
-	if s.waiter == nil {
-		return s.store.waiters.await(ctx, ticket)
+	if s.waiter != nil {
+		return s.store.waiters.awaitBegun(ctx, s.waiter)
 	}
-	for {
-		ending, err := s.store.waiters.awaitBegun(ctx, s.waiter)
-		hasDied := ending.GetCancelled() || ending.GetError().GetCode() == transport.CodeExpired
-		if !hasDied || !s.parcel.repeats || s.parcel.want() != transport.Reply {
-			return ending, err
-		} else if err := s.storeAgain(ctx, ticket); err != nil {
-			return nil, err
-		}
-	}
+	return s.store.waiters.await(ctx, ticket)
+}
+
+// maxOutlived is how many earlier requests one can take the place of. Without a limit it could find the
+// same ending for ever: that stays if a message that nobody waits for has taken the ID since.
+const maxOutlived = 3
+
+// outlives reports whether it is the repeat of a request that has died with its own asker.
+func (s *sending) outlives(first *wire.Ending) bool {
+	hasDied := first.GetCancelled() || first.GetError().GetCode() == transport.CodeExpired
+	return hasDied && s.parcel.repeats && s.parcel.want() == transport.Reply
 }
 
 func (s *sending) Outcome(ctx context.Context) (result transport.Result, err error) {
@@ -151,6 +152,12 @@ func (s *sending) Outcome(ctx context.Context) (result transport.Result, err err
 	}
 	for _, ticket := range s.parcel.tickets {
 		ending, err := s.await(ctx, ticket)
+		for i := 0; i < maxOutlived && s.outlives(ending); i++ {
+			if err := s.storeAgain(ctx, ticket); err != nil {
+				return result, errGaveUp(err)
+			}
+			ending, err = s.await(ctx, ticket)
+		}
 		switch {
 		case errors.Is(err, ErrUnknownFuture) && s.parcel.want() != transport.Reply:
 			return result, fmt.Errorf("%w: an earlier message had this ID and its outcome is not kept, or the subscription was deleted", actors.ErrOutcomeUnknown)

@@ -23,6 +23,7 @@ func deployCases() []testCase {
 		{"AliasIsTaken", aliasIsTaken},
 		{"SubscriptionThatNobodyRunsIsInHealth", subscriptionThatNobodyRuns},
 		{"HandlerThatNobodyRunsIsInHealth", handlerThatNobodyRuns},
+		{"EntityWaitsAtACommandOfAnotherBuild", entityWaitsAtACommand},
 		{"OutboxRowWaitsForABuildThatKnowsIt", outboxRowWaitsForABuild},
 		{"OldRelayKeepsNewFields", oldRelayKeepsNewFields},
 	}
@@ -141,6 +142,7 @@ func handlerThatNobodyRuns(w *world) {
 	newer, old := w.choreNode(), w.jobNode()
 	check.Must(actors.Handle(newer.System, "chores", func(context.Context, chore) error { return nil }, actors.Paused()))
 	check.OK(w.T, actors.Send(w.Context(), newer.System, chore{}))
+	w.await("the handler to be recorded", func() bool { return w.countRows(old, "controls") == 1 })
 	check.OK(w.T, old.Health(w.Context()))
 	check.Is(w.T, old.store.RetireType(w.Context(), durable.Handler, "chore"), actors.ErrInvalid)
 	check.OK(w.T, newer.stop(time.Minute))
@@ -148,6 +150,39 @@ func handlerThatNobodyRuns(w *world) {
 	check.OK(w.T, old.store.RetireType(w.Context(), durable.Handler, "chore"))
 	w.awaitNoRows(old)
 	check.OK(w.T, old.Health(w.Context()))
+}
+
+type numberedEntity func(context.Context, numbered) error
+
+func (e numberedEntity) Receive(ctx context.Context, m numbered) error { return e(ctx, m) }
+
+func entityWaitsAtACommand(w *world) {
+	var got check.Log[int]
+	newBuild := func() *node {
+		n := w.jobNode()
+		check.OK(w.T, actors.Register[chore](n.System, "chore", actors.Via(n.store), actors.Key(func(chore) string { return "a" })))
+		return n
+	}
+	host := func(n *node) *node {
+		create := func(context.Context, string) (numberedEntity, error) { return noteNumbers(&got), nil }
+		check.Must(actors.Entities(n.System, "entities", func(numbered) string { return "a" }, create))
+		return n
+	}
+	newer := host(newBuild())
+	w.sendJob(newer, job{0, "a"}, actors.Confirm())
+	check.OK(w.T, newer.stop(time.Minute))
+	sender := newBuild()
+	w.sendJob(sender, job{1, "a"})
+	check.OK(w.T, actors.Send(w.Context(), sender.System, chore{2}))
+	w.sendJob(sender, job{3, "a"})
+
+	old := host(w.jobNode())
+	w.await("the key to wait", func() bool { return w.countRows(old, "messages WHERE state = 4") == 1 })
+	w.awaitWaiting(old, `"chore"`)
+	check.Equal(w.T, got.All(), []int{0, 1})
+	host(sender)
+	w.awaitNoRows(old)
+	check.Equal(w.T, got.All(), []int{0, 1, 2, 3})
 }
 
 // leaveInOutbox has a build write a row that it has nobody to relay to, and stop.

@@ -9,13 +9,18 @@ import (
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/durable/entity"
 	"github.com/mailroom/mailroom/internal/check"
 	"github.com/mailroom/mailroom/supervisor"
 )
 
 // These are of commands that come again, with the same ID, after a first that had no effect.
 func TestRepeats(t *testing.T) {
-	tests := map[string]func(*testing.T, string){"OutliveAnImpatientFirst": outliveAnImpatientFirst}
+	tests := map[string]func(*testing.T, string){
+		"OutliveAnImpatientFirst":   outliveAnImpatientFirst,
+		"AReplayThatFailsFreesNoID": aReplayThatFailsFreesNoID,
+		"AReplayNeedsNoReply":       aReplayNeedsNoReply,
+	}
 	for name, directive := range map[string]supervisor.Directive{"Parked": supervisor.Park, "DeadLetter": supervisor.DeadLetter} {
 		tests[name+"ThenReplayedAndResent"] = replayAndResend(directive, false)
 		tests[name+"ThenResentAndReplayed"] = replayAndResend(directive, true)
@@ -46,6 +51,47 @@ func replayAndResend(directive supervisor.Directive, resendsFirst bool) func(*te
 		}
 		check.Equal(t, read(t, set, "a").Seen, []int{7})
 	}
+}
+
+var buriesAll = actors.WithSupervisor(supervisor.On(supervisor.Any(), supervisor.DeadLetter))
+
+func (n *node) replayOne() {
+	n.t.Helper()
+	n.awaitIdle()
+	check.Equal(n.t, check.Must(n.DeadLetters().Replay(n.t.Context(), actors.Filter{})), 1)
+	n.awaitIdle()
+}
+
+func aReplayThatFailsFreesNoID(t *testing.T, where string) {
+	n := open(t, where)
+	var runs atomic.Int32
+	set := n.host(nil, buriesAll, actors.WithStages(actors.Around(func(ctx context.Context, msg any, next func(context.Context, any) error) error {
+		if runs.Add(1)%2 == 1 {
+			return errRefused
+		}
+		return next(ctx, msg)
+	})))
+	check.Is(t, check.Err(n.ask(add{"a", 7}, actors.ID("once"))), errRefused)
+	check.Equal(t, check.Must(n.ask(add{"a", 7}, actors.ID("once"))), 7)
+	n.replayOne()
+	n.replayOne()
+	check.Equal(t, runs.Load(), 4)
+	check.Equal(t, read(t, set, "a").Seen, []int{7})
+}
+
+func aReplayNeedsNoReply(t *testing.T, where string) {
+	n := open(t, where)
+	var hasFailed atomic.Bool
+	set := check.Must(entity.Start(n.System, entity.Config{Name: "tallies", Store: n.store, Options: []actors.Option{buriesAll}},
+		entity.Respond(func(s *tally, _ context.Context, c add) (string, error) {
+			if s.Sum += c.N; !hasFailed.Swap(true) {
+				return "", errRefused
+			}
+			return "\xff is no text for JSON", nil
+		})))
+	n.send("a", 7)
+	n.replayOne()
+	check.Equal(t, read(t, set, "a").Sum, 7)
 }
 
 func outliveAnImpatientFirst(t *testing.T, where string) {

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -42,10 +41,11 @@ func Connect(connString string) (*sql.DB, durable.Dialect, error) {
 	if err != nil {
 		return nil, durable.Dialect{}, fmt.Errorf("mailroom: %w", err)
 	}
-	self := rand.Text()
-	client := "mailroom-" + self[:12]
-	// The server keeps 63 bytes of it.
-	config.RuntimeParams[nameSetting] = strings.TrimSpace(fmt.Sprintf("%.40s %s", config.RuntimeParams[nameSetting], client))
+	self, client := rand.Text(), ""
+	if config.RuntimeParams[nameSetting] == "" { // the user's own may be that of other nodes too
+		client = "mailroom-" + self
+		config.RuntimeParams[nameSetting] = client
+	}
 	s := &server{Connector: stdlib.GetConnector(*config), config: config, self: self}
 	db := sql.OpenDB(s)
 	db.SetMaxOpenConns(16)
@@ -67,7 +67,7 @@ func Connect(connString string) (*sql.DB, durable.Dialect, error) {
 		SkipLocked: "FOR UPDATE SKIP LOCKED",
 		NoWait:     "SELECT set_config('lock_timeout', '10ms', true)",
 		Client:     client,
-		Evict:      `SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE strpos(` + nameSetting + `, ?) > 0 AND xact_start IS NOT NULL`,
+		Evict:      `SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE ` + nameSetting + ` = ? AND xact_start IS NOT NULL`,
 		Pipeline:   s.pipeline,
 		// The store need not hear its own notices, but for those in a user's transaction, which has not committed yet.
 		Notify: "SELECT pg_notify(?, CASE WHEN txid_current_if_assigned() IS NULL THEN '" + s.self + "' ELSE '' END)",

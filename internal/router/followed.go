@@ -23,15 +23,15 @@ type followed struct {
 	origin     string
 	serial     uint64
 	received   *registry.Received // nil if its receipt only lends the body
-	keepsReply bool               // if there is one, though it is no request
+	want       transport.Want
+	keepsReply bool
 	carried    mailbox.Carried
 }
 
 var _ transport.WatchedHeld = (*followed)(nil)
 
 func (a *Actor) newFollowed(m *transport.Message, w *registry.Wire, receipt transport.Receipt) *followed {
-	f := &followed{wire: w, actor: a, receipt: receipt, origin: m.Origin, serial: m.Serial}
-	f.keepsReply = m.Want == transport.AnyReply || m.KeepsReply
+	f := &followed{wire: w, actor: a, receipt: receipt, origin: m.Origin, serial: m.Serial, want: m.Want, keepsReply: m.KeepsReply}
 	f.Ticket.Sink, f.Carried, f.IsRequest = f, &f.carried, m.Want == transport.Reply
 	f.carried = mailbox.Carried{
 		Accepted: m.Accepted, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
@@ -79,13 +79,17 @@ func (f *followed) IsInstant() bool {
 
 func (f *followed) Settle(ctx context.Context, o message.Outcome) error {
 	sys, result := f.actor.System(), transport.Result{DeadLettered: o.DeadLettered, IsHandled: o.IsHandled}
-	if o.Err == nil && (f.IsRequest || f.keepsReply && o.Replied) {
+	isAwaited := f.want == transport.Reply || f.want == transport.AnyReply && o.Replied
+	if o.Err == nil && (isAwaited || f.keepsReply && o.Replied) {
 		var buffer *[]byte
 		if f.received == nil {
 			buffer = sys.buffer()
 			defer sys.recycle(buffer)
 		}
-		result.Reply, o.Err = f.encodeReply(o, buffer)
+		var err error
+		if result.Reply, err = f.encodeReply(o, buffer); isAwaited { // or nobody would hear that the message had failed
+			o.Err = err
+		}
 	}
 	if o.Err != nil {
 		result.Err = sys.types.EncodeError(o.Err)
