@@ -57,8 +57,8 @@ func (s entityStore) Begin(ctx context.Context, key string) (context.Context, en
 	h, _ := conn.ReceiptOf(ctx).(*hold)
 	if h == nil || h.cell == nil {
 		return nil, nil, supervisor.Permanent(invalidf("a durable entity runs only the commands that come from its store; send this one with actors.Send"))
-	} else if len(key) > entitystore.MaxKeySize {
-		return nil, nil, supervisor.Permanent(invalidf("the key of a durable entity can have %d bytes, and this has %d", entitystore.MaxKeySize, len(key)))
+	} else if err := entitystore.CheckKey(key); err != nil {
+		return nil, nil, supervisor.Permanent(err)
 	}
 	k := &s.keeper
 	k.mu.Lock()

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -33,6 +34,7 @@ func TestRequestsAtTheOwner(t *testing.T) {
 		"CommitAheadOfAPark":           commitAheadOfAPark,
 		"KeepNothingOfAFailedAttempt":  keepNothingOfAFailedAttempt,
 		"DieWithTheirAsker":            dieWithTheirAsker,
+		"AreRefusedForABadKey":         areRefusedForABadKey,
 	})
 }
 
@@ -61,6 +63,23 @@ func haveNoRow(t *testing.T, where string) {
 	n = open(t, where)
 	n.host(nil)
 	check.Equal(t, check.Must(n.ask(add{"a", 2}, actors.ID("two"))), 3)
+}
+
+// A node that runs no entities gets the same answer.
+func areRefusedForABadKey(t *testing.T, where string) {
+	owner := open(t, where)
+	owner.own(func(context.Context, *tally, add) error { return nil })
+	longest := strings.Repeat("k", 1000)
+	for i, n := range []*node{owner, open(t, where)} {
+		for key, why := range map[string]string{"": "empty key", longest + "k": "1000 bytes"} {
+			err := check.Err(n.ask(add{key, 1}, actors.ID(fmt.Sprint(i, why))))
+			check.Is(t, err, actors.ErrInvalid)
+			check.Says(t, err, why)
+			check.Equal(t, check.Must(n.ask(add{longest, 0}, actors.ID(fmt.Sprint(i, why)))), 0) // its ID is free
+		}
+	}
+	owner.awaitIdle()
+	check.Equal(t, len(check.Must(owner.DeadLetters().List(t.Context(), actors.Filter{}))), 0)
 }
 
 func runOnceForAnID(t *testing.T, where string) {

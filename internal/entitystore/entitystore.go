@@ -4,10 +4,18 @@ package entitystore
 import (
 	"context"
 	"time"
+
+	"github.com/mailroom/mailroom/internal/sentinel"
 )
 
-// MaxKeySize is the longest key of an entity, in bytes. It must fit an entry of an index.
-const MaxKeySize = 1000
+// CheckKey refuses a key that might not fit an entry of an index.
+func CheckKey(key string) error {
+	const most = 1000
+	if len(key) > most {
+		return sentinel.Invalidf("the key of a durable entity can have %d bytes, and this has %d", most, len(key))
+	}
+	return nil
+}
 
 // State is an entity's, as its codec has written it.
 type State struct {

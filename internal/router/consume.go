@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"reflect"
 
+	"github.com/mailroom/mailroom/internal/entitystore"
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/registry"
 	"github.com/mailroom/mailroom/internal/sentinel"
@@ -74,6 +75,9 @@ func (a *Actor) Deliver(ctx context.Context, m *transport.Message, receipt trans
 		return nil, transport.ErrWouldWait
 	case errors.Is(err, sentinel.ErrStopped) || errors.Is(err, sentinel.ErrMailboxFull):
 		return nil, err
+	case m.Want == transport.Reply && errors.Is(err, sentinel.ErrInvalid): // as for an asker in this process
+		box.Refuse(arrival.Ticket.Sink, registry.Refusal{Err: err})
+		return nil, nil
 	}
 	box.TurnAway(msg, arrival, err) // it would fail in the same way anywhere
 	return nil, nil
@@ -103,6 +107,11 @@ func (a *Actor) findEntity(m *transport.Message, w *registry.Wire, msg any, rece
 
 // checkRequest returns why the actor must not be given a request.
 func (a *Actor) checkRequest(m *transport.Message, key string) error {
+	if a.spec.IsDurable {
+		if err := entitystore.CheckKey(key); err != nil {
+			return err
+		}
+	}
 	if gives := a.spec.Reply; m.ReplyType != "" && gives != nil && gives.Kind() != reflect.Interface {
 		if w := a.System().Route(gives).Wire(); !w.IsNamed(m.ReplyType) {
 			return fmt.Errorf("%w: %q replies with %s, not %s", sentinel.ErrNoReply, a.Name(), w.Name, m.ReplyType)
