@@ -118,11 +118,11 @@ func TestACrashInADiversionKeepsEachKeysOrder(t *testing.T) {
 			check.Await(t, "the crash", wire.hasTripped)
 			publishEach[order](shop, 1000, 1000+keyCount)
 
-			old := newLedger(t, s.tillOfKeys(false))
+			got := newLedger(t, s.tillOfKeys(false))
 			check.OK(t, actors.Publish(t.Context(), shop.System, order{-1}))
-			old.reaches(1)
-			check.Equal(t, old.Len(), 1) // the other orders are behind refunds
-			newLedger(t, s.tillOfKeys(true)).reaches(1000 + keyCount)
+			got.reaches(1)
+			check.Equal(t, got.Len(), 1) // the other orders are behind refunds
+			got.on(s.tillOfKeys(true)).reaches(1 + 1000 + keyCount)
 			check.Equal(t, shop.letters(), 0)
 		})
 	}

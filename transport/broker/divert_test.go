@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -60,22 +61,23 @@ func publishEach[S order | refund](n till, from, to int64) {
 	check.Must(actors.PublishAll(n.t.Context(), n.System, sales))
 }
 
-// ledger is the numbers that the subscription "audit" has got on a node, each once.
+// ledger is the numbers that the subscription "audit" has got, each once. It fails the test if one comes before the last of its key.
 type ledger struct {
 	check.Log[int64]
-	t *testing.T
+	t    *testing.T
+	seen sync.Map
 }
 
-// newLedger subscribes, and fails the test if a number comes before the last one of its key.
-func newLedger(t *testing.T, n till) *ledger {
-	l, seen := &ledger{t: t}, map[int64]bool{}
+func newLedger(t *testing.T, n till) *ledger { return (&ledger{t: t}).on(n) }
+
+// on subscribes a node. An old build and a new one need the same ledger: once a key's refunds have run, either may run its order.
+func (l *ledger) on(n till) *ledger {
 	check.Must(actors.Subscribe(n.System, "audit", func(_ context.Context, e sale) error {
 		i := e.amount()
-		if i >= keyCount && !seen[i-keyCount] {
-			t.Errorf("%d overtook %d", i, i-keyCount)
+		if _, isInTurn := l.seen.Load(i - keyCount); i >= keyCount && !isInTurn {
+			l.t.Errorf("%d overtook %d", i, i-keyCount)
 		}
-		if !seen[i] {
-			seen[i] = true
+		if _, isRepeat := l.seen.LoadOrStore(i, nil); !isRepeat {
 			l.Add(i)
 		}
 		return nil
@@ -114,11 +116,11 @@ func TestABacklogWithKeysDoesNotStopTheOtherKeys(t *testing.T) {
 	shop.publishRefunds(count)
 	publishEach[order](shop, count, count+keyCount)
 	publishEach[order](shop, -1, 0)
-	old := newLedger(t, s.tillOfKeys(false))
-	old.reaches(1)
+	got := newLedger(t, s.tillOfKeys(false))
+	got.reaches(1)
+	check.Equal(t, got.All(), []int64{-1})
 
-	newLedger(t, s.tillOfKeys(true)).reaches(count + keyCount)
-	check.Equal(t, old.All(), []int64{-1})
+	got.on(s.tillOfKeys(true)).reaches(1 + count + keyCount)
 	check.Await(t, "the roster to forget the keys", func() bool { return s.diversions() == 0 })
 }
 
