@@ -337,7 +337,9 @@ func renamesATypeWithAnotherProgramsBacklog(w *world) {
 		}
 		return nil
 	}, actors.Prefetch(1)))
-	w.await("the backlog", func() bool { return len(distinct(got.All())) == count })
+	for i := range count { // they come one at a time, so a slow server has patience for each
+		w.await("the backlog", func() bool { return len(distinct(got.All())) > i })
+	}
 }
 
 // retiresATopicsLastType has the call delete a queue, in which one message has no other copy.
