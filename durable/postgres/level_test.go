@@ -122,7 +122,11 @@ func noSendWaitsForALock(t *testing.T, address string) {
 	a, b := start(t, address), start(t, address)
 	check.Must(actors.Handle(b.System, "tasks", func(context.Context, task) error { return nil }))
 	check.OK(t, actors.Send(t.Context(), a.System, task{"first"}, actors.Confirm()))
-	frozen := check.Must(ownPool(t, address).BeginTx(t.Context(), nil))
+	db := ownPool(t, address)
+	check.Await(t, "the nodes to share the outbox", func() bool { // which does take the members' lock
+		return scalar[int](t, db, `SELECT count(*) FROM mailroom_members WHERE bit_count(shards::bit(64)) = 32`) == 2
+	})
+	frozen := check.Must(db.BeginTx(t.Context(), nil))
 	defer frozen.Rollback() //nolint:errcheck // it has done nothing
 	check.Must(frozen.ExecContext(t.Context(), `SELECT pg_advisory_xact_lock(hashtext('mailroom_' || name)) FROM unnest(ARRAY['members', 'chores', '']) AS name`))
 	for i := range 20 {
