@@ -79,7 +79,13 @@ func areRefusedForABadKey(t *testing.T, where string) {
 		}
 	}
 	owner.awaitIdle()
-	check.Equal(t, len(check.Must(owner.DeadLetters().List(t.Context(), actors.Filter{}))), 0)
+	letters := func() int { return len(check.Must(owner.DeadLetters().List(t.Context(), actors.Filter{}))) }
+	check.Equal(t, letters(), 0)
+
+	owner.send("", 1) // with nobody to tell, each becomes a letter
+	owner.send(longest+"k", 1)
+	owner.awaitIdle()
+	check.Equal(t, letters(), 2)
 }
 
 func runOnceForAnID(t *testing.T, where string) {
