@@ -55,12 +55,25 @@ func checkCarrier(setting string, c transport.Carrier) error {
 // Key gives the messages of a type their key, which order and dedup follow
 // across processes, and by which their dead letters can be found.
 func Key[T any](key func(T) string) TypeOption {
-	return func(t *registry.Settings) error {
-		t.Key = func(msg any) string { return key(msg.(T)) } //nolint:forcetypeassert // checked below
-		return errors.Join(
-			sentinel.Require(key != nil, "Key: the key function is nil"),
-			sentinel.Require(reflect.TypeFor[T]() == t.Go, "Key: the key function is a %T, but the messages are %v", key, t.Go))
+	return func(t *registry.Settings) (err error) {
+		t.Key, err = untypedKey("Key", key, t.Go)
+		return err
 	}
+}
+
+// FlowKey tells a store or cluster what the messages of a type have in common for mailbox.FairBy, ThroughputBy,
+// ConcurrentBy and Debounce, such as their tenant. It is stored with each message. Unlike [Key], it promises no order.
+func FlowKey[T any](key func(T) string) TypeOption {
+	return func(t *registry.Settings) (err error) {
+		t.FlowKey, err = untypedKey("FlowKey", key, t.Go)
+		return err
+	}
+}
+
+func untypedKey[T any](setting string, key func(T) string, of reflect.Type) (func(any) string, error) {
+	return func(msg any) string { return key(msg.(T)) }, errors.Join( //nolint:forcetypeassert // checked below
+		sentinel.Require(key != nil, "%s: the key function is nil", setting),
+		sentinel.Require(reflect.TypeFor[T]() == of, "%s: the key function is a %T, but the messages are %v", setting, key, of))
 }
 
 // TimeLimit is [DefaultTimeLimit] for one type.

@@ -35,6 +35,7 @@ type Features struct {
 	Order    bool // a type with an actors.Key keeps each key's order across nodes
 	AnyKey   bool // so does actors.ByKey for a type with none
 	Entities bool // a key stays on one node, or the node learns that it has been away
+	Flows    bool // it keeps the promises of a [Flow]
 
 	// CountsCrashes says that a message which keeps killing its process becomes a dead letter.
 	CountsCrashes bool

@@ -54,6 +54,7 @@ type Message struct {
 	Origin    string
 	Serial    uint64
 	Key       string
+	FlowKey   string
 	Sender    string
 	Headers   Headers
 	Priority  int
@@ -84,6 +85,8 @@ type Message struct {
 	Durable     bool      // a store or broker has it
 	Attempts    int       // that have failed, where the transport keeps count
 	Accepted    time.Time // by its carrier, on this process's clock; a mailbox's Delay counts from then
+	Place       int64     // rises with each message that its carrier accepts; 0 if that does not say
+	HasMore     bool      // its carrier had later messages of its FlowKey, which it has yet to deliver
 	Retry       Retry
 	Crashes     int // of consumers that had it
 	Topic       string

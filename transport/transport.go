@@ -63,6 +63,7 @@ type Endpoint struct {
 	Delayed bool
 	// NoDuplicates says that it drops a message only while another of its key is in it.
 	NoDuplicates bool
+	Flow         Flow
 }
 
 // Address says where a message is going.
@@ -70,6 +71,7 @@ type Address struct {
 	Kind    Kind // Subscription for all of a type's subscribers, Handler or Actor
 	Type    string
 	Key     string
+	FlowKey string
 	Node    string // only this one
 	Name    string // only the endpoint with this name
 	Topic   string // in place of the type's

@@ -44,6 +44,7 @@ type Settings struct {
 	Go        reflect.Type
 	Name      string
 	Key       func(any) string
+	FlowKey   func(any) string
 	TimeLimit time.Duration
 	Codec     transport.Codec
 	Aliases   []string

@@ -67,7 +67,7 @@ func (s *sending) recycle() {
 }
 
 func (s *sending) roomForBody() int {
-	room := s.sys.types.MaxSize - len(s.key)
+	room := s.sys.types.MaxSize - len(s.key) - len(s.flowKey)
 	if s.Meta != nil {
 		e := s.Meta.Envelope()
 		room -= len(e.ID) + len(e.Source) + len(e.Sender)
@@ -92,6 +92,7 @@ func (s *sending) put(ctx context.Context, l *leg) {
 // fill makes m the message as a store or broker takes it, or else as a cluster does.
 func (s *sending) fill(ctx context.Context, m *transport.Message, isForCarrier bool) {
 	m.Payload, m.Value, m.Origin, m.Serial, m.Key = s.payload, s.value, s.sys.id, s.serial, s.key
+	m.FlowKey = s.flowKey
 	m.Priority, m.Want, m.At, m.Repeat, m.IsAccepted = s.Priority, s.want, s.address.at, s.address.isRepeat, s.address.isStray
 	if meta := s.Meta; meta != nil {
 		e := meta.Envelope()

@@ -56,6 +56,7 @@ type sending struct {
 	// These are set if it needs a plan:
 	isPlanned bool
 	key       string
+	flowKey   string
 	encoded
 	acceptedAt clock.Time         // by a transport, if the sender waits for the outcome
 	replied    *transport.Payload // by another process

@@ -60,6 +60,9 @@ func (s *sending) plan(kind transport.Kind, local []*Actor, msg any, legs []leg)
 	if err := s.findKey(local, msg); err != nil {
 		return nil, nil, err
 	}
+	if err := s.findFlowKey(msg); err != nil {
+		return nil, nil, err
+	}
 	if s.address.node != "" || s.address.topic != "" {
 		if err := s.checkAddress(); err != nil {
 			return nil, nil, err
@@ -98,10 +101,22 @@ func (s *sending) findKey(local []*Actor, msg any) (err error) {
 	return nil
 }
 
+// findFlowKey gives the message the flow key of its type.
+func (s *sending) findFlowKey(msg any) (err error) {
+	s.flowKey = ""
+	if settings := s.route.Settings(); settings != nil && settings.FlowKey != nil {
+		err = guard.Call(func() error { s.flowKey = settings.FlowKey(msg); return nil })
+	}
+	if err != nil {
+		return fmt.Errorf("mailroom: the flow key function of %v failed: %w", s.route.Go, err)
+	}
+	return nil
+}
+
 // addressFor returns where the message is going. local, which may be nil, takes its type in this process.
 func (s *sending) addressFor(kind transport.Kind, local *Actor) (to transport.Address) {
 	given := &s.address
-	to = transport.Address{Kind: kind, Type: s.route.Wire().Name, Key: s.key, Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.Due != 0}
+	to = transport.Address{Kind: kind, Type: s.route.Wire().Name, Key: s.key, FlowKey: s.flowKey, Node: given.node, Name: given.only, Topic: given.topic, Delayed: s.Due != 0}
 	if given.endpoint != 0 {
 		to.Kind = given.endpoint
 	}
