@@ -38,6 +38,8 @@ func (s *System) prepare(ctx context.Context, msg any, opts []SendOption, keep K
 		return err
 	} else if err = send.findKey(send.route.Targets().Handlers, msg); err != nil {
 		return err
+	} else if err = send.findFlowKey(msg); err != nil {
+		return err
 	}
 	to := transport.Address{Node: send.address.node, Name: send.address.only, Topic: send.address.topic}
 	if settings := send.route.Settings(); settings != nil && settings.Via != nil {

@@ -10,7 +10,7 @@ import (
 func EnvelopeOf(m *transport.Message) *Envelope {
 	e := &Envelope{
 		Type: m.Type, ContentType: m.ContentType, Id: []byte(m.GivenID), Origin: m.Origin, Key: []byte(m.Key), Sender: []byte(m.Sender),
-		Priority: uint32(min(m.Priority, 1<<16)), Want: Envelope_Want(m.Want), Source: []byte(m.Source),
+		Priority: uint32(min(m.Priority, 1<<16)), Want: Envelope_Want(m.Want), Source: []byte(m.Source), FlowKey: []byte(m.FlowKey),
 	}
 	for _, h := range m.Headers {
 		e.Headers = append(e.Headers, []byte(h.Name), []byte(h.Value))
@@ -24,6 +24,7 @@ func (e *Envelope) Message() transport.Message {
 		Payload: transport.Payload{Type: e.GetType(), ContentType: e.GetContentType()},
 		GivenID: string(e.GetId()), Origin: e.GetOrigin(), Key: string(e.GetKey()), Sender: string(e.GetSender()),
 		Priority: int(e.GetPriority()), Redelivered: e.GetRedelivered(), KeyIsFinal: e.GetKeyIsFinal(), Source: string(e.GetSource()),
+		FlowKey: string(e.GetFlowKey()),
 	}
 	if want := e.GetWant(); want > 0 && want <= Envelope_ANY_REPLY {
 		m.Want = transport.Want(want)
