@@ -10,7 +10,7 @@ const (
 
 // cleaning is how far the deletion of expired rows has come in each table, so that it does not pass over the deleted ones again.
 type cleaning struct {
-	from         [2]micros
+	from         [4]micros
 	began        time.Time
 	isUnfinished bool
 }
@@ -21,10 +21,12 @@ func (t *txn) cleanUp(c *cleaning) {
 	if c.isUnfinished = false; time.Since(c.began) > cleanAllEvery {
 		*c = cleaning{began: time.Now()}
 	}
-	for i, table := range []string{"@seen", "@results"} {
-		expired := sqlf(`SELECT id FROM `+table+` WHERE expires BETWEEN ? AND {now} ORDER BY expires LIMIT ? {skip locked}`, c.from[i], limit)
+	for i, table := range []struct{ name, key, isIndexed string }{
+		{"@seen", "id", ""}, {"@results", "id", ""}, {"@permits", "{row}", " AND expires > 0"}, {"@spent", "{row}", " AND expires > 0"},
+	} {
+		expired := sqlf(`SELECT `+table.key+` FROM `+table.name+` WHERE expires BETWEEN ? AND {now}`+table.isIndexed+` ORDER BY expires LIMIT ? {skip locked}`, c.from[i], limit)
 		deleted := 0
-		t.send(sqlf(`DELETE FROM `+table+` WHERE id ? RETURNING expires`, t.store.among(expired)), func(scan scanner) {
+		t.send(sqlf(`DELETE FROM `+table.name+` WHERE `+table.key+` ? RETURNING expires`, t.store.among(expired)), func(scan scanner) {
 			var expires micros
 			scan(&expires)
 			deleted++

@@ -64,7 +64,7 @@ func (k *keeper) undo(p *plan, err error) {
 	p.outcomes = slices.DeleteFunc(p.outcomes, func(o outcome) bool { return o.hold.isDirect() })
 	k.outcomes = append(p.outcomes, k.outcomes...)
 	k.check, k.owesNotice = k.check || len(p.checks) > 0, k.owesNotice || p.announces
-	if isUnknown && (len(p.claims) > 0 || p.hasDirect) {
+	if isUnknown && (len(p.claims) > 0 || p.hasDirect || p.posts() != nil) {
 		for _, h := range k.allHolds() {
 			if h.isDirect() { // it may have passed a row that the round has leased
 				h.cell.void()

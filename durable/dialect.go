@@ -32,7 +32,7 @@ type Dialect struct {
 	// OneWriter says that a transaction keeps all others from writing.
 	OneWriter bool
 
-	// A database with several writers must have PostgreSQL's arrays, lateral joins and txid functions, and needs these. Lock is a statement that takes
+	// A database with several writers must have PostgreSQL's arrays, lateral joins, ctid and txid functions, and needs these. Lock is a statement that takes
 	// a lock, named by its parameter, until the end of the transaction. SkipLocked
 	// is the clause with which a SELECT locks rows, and passes over locked ones.
 	Lock, SkipLocked string
@@ -68,6 +68,7 @@ type Statement struct {
 
 // sql fills in a statement: @ is the prefix, ? a parameter, and {names} the dialect's words.
 // {now} is the time by the store's clock; see [Store.withTime]. {txid} is for the column written; see [snapshot].
+// {row} is the column by which one statement can find a row again, in a table whose key has several columns.
 func (s *Store) sql(statement string) string {
 	if done, ok := s.statements.Load(statement); ok {
 		return done.(string) //nolint:forcetypeassert // it holds nothing else
@@ -79,13 +80,13 @@ func (s *Store) sql(statement string) string {
 	if d.Sync != "" {
 		synced = d.Sync
 	}
-	txid, forUpdate := "txid_current()", "FOR UPDATE"
+	txid, forUpdate, row := "txid_current()", "FOR UPDATE", "ctid"
 	if d.OneWriter {
-		txid, forUpdate = "0", ""
+		txid, forUpdate, row = "0", "", "rowid"
 	}
 	// SQLite would prepare a statement afresh each time that its LIMIT is a bare parameter.
 	rest := strings.NewReplacer("LIMIT ?", "LIMIT CAST(? AS BIGINT)", "@", s.prefix, "{serial}", d.Serial, "{bytes}", d.Bytes, "{skip locked}", d.SkipLocked, "{for update}", forUpdate,
-		"{now}", now, "{txid}", txid, "{sync}", synced).Replace(statement)
+		"{now}", now, "{txid}", txid, "{sync}", synced, "{row}", row).Replace(statement)
 	var out strings.Builder
 	for n, found := 1, true; found; n++ {
 		var before string

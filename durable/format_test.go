@@ -26,9 +26,11 @@ import (
 	"github.com/mailroom/mailroom/durable/postgres"
 	"github.com/mailroom/mailroom/durable/sqlite"
 	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/internal/permits"
 	"github.com/mailroom/mailroom/internal/pgtest"
 	"github.com/mailroom/mailroom/mailbox"
 	"github.com/mailroom/mailroom/supervisor"
+	"github.com/mailroom/mailroom/transport"
 )
 
 // testdata has a SQLite file and a PostgreSQL dump for each version of the schema.
@@ -76,7 +78,14 @@ var (
 	errOutOfStock = errors.New("out of stock")
 	farFuture     = actors.At(time.Date(2200, 1, 1, 0, 0, 0, 0, time.UTC))
 	nightly       = durable.Cron("30 2 * * *", "America/New_York")
+	fixtureLimit  = permits.ID{1}
 )
+
+// boardOf returns a board whose listener takes no messages.
+func boardOf(t *testing.T, store *durable.Store) permits.Board {
+	listener := check.Must(store.Listen(t.Context(), transport.Endpoint{Kind: transport.Handler, Name: "limits"}, nil))
+	return listener.(permits.Boards).NewBoard(func() {})
+}
 
 func openFixture(t *testing.T, where string) (site, *durable.Futures) {
 	t.Helper()
@@ -109,6 +118,11 @@ func fillFixture(t *testing.T, where string) (version int) {
 
 	hostStock(t, s)
 	check.Must(actors.Request[int](ctx, s.System, fixtureTake{"kettles", 3}, actors.ID("take-1")))
+
+	limits := boardOf(t, s.store)
+	check.OK(t, limits.Post(ctx, limits.Term(), []permits.Claim{
+		{ID: fixtureLimit, Per: twoCenturies, Held: 2, Spent: []permits.Spent{{Count: 3, FreeIn: twoCenturies}}},
+	}))
 
 	retried := make(chan struct{})
 	check.Must(actors.Handle(s.System, "jobs", func(ctx context.Context, job fixtureJob) error {
@@ -173,6 +187,7 @@ func checkFixture(t *testing.T, where string, version int) {
 		check.Equal(t, check.Must(actors.Request[int](ctx, s.System, fixtureTake{"kettles", 9}, actors.ID("take-1"))), 3)
 		check.Equal(t, check.Must(s.store.Queues(ctx))["handler:take"], 1)
 		check.Equal(t, check.Must(actors.Request[int](ctx, s.System, fixtureTake{"kettles", 0})), 3)
+		check.Equal(t, check.Must(boardOf(t, s.store).Read(ctx, []permits.ID{fixtureLimit})).Standings[fixtureLimit].Spent, 5) // with the ended session's claim
 	}
 	queuesAre := func(want map[string]int) {
 		t.Helper()

@@ -177,6 +177,9 @@ func (k *keeper) writeMembers(t *txn, own pass) (pass, census, []update) {
 		}
 	}
 	if updates == nil {
+		k.mu.Lock()
+		k.loseSession() // its term must be over before its permits are free; with no sources, it has no holds to revoke
+		k.mu.Unlock()
 		t.endSession(own.id, true)
 		own = pass{}
 	} else if isNew {

@@ -171,6 +171,7 @@ func (k *keeper) execute(t *txn, p *plan) {
 			w.work(t)
 		}
 	}
+	t.postAll(p.posts())
 	t.commitAll(commits)
 	if isDue || hasChores && t.timers {
 		t.advance(k.timers)

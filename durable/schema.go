@@ -90,6 +90,23 @@ func (t *txn) migrateToVersion2() {
 		`CREATE TABLE @entities (key_hash BIGINT NOT NULL, name TEXT NOT NULL, entity_key {bytes} NOT NULL, entity {bytes} NOT NULL, PRIMARY KEY (key_hash, name))`,
 		`CREATE INDEX @entities_key ON @entities (name, entity_key)`,
 		`CREATE TABLE @controls (name TEXT PRIMARY KEY, version BIGINT NOT NULL, control {bytes})`,
+		`CREATE TABLE @permits (
+			id {bytes} NOT NULL,
+			holder BIGINT NOT NULL,
+			session BIGINT NOT NULL,
+			version BIGINT NOT NULL,
+			period BIGINT NOT NULL,
+			held BIGINT NOT NULL,
+			needs BIGINT NOT NULL,
+			contested INTEGER NOT NULL,
+			written BIGINT NOT NULL,
+			expires BIGINT NOT NULL DEFAULT 0,
+			PRIMARY KEY (id, holder))`,
+		`CREATE INDEX @permits_session ON @permits (session) WHERE session <> 0`,
+		`CREATE INDEX @permits_contested ON @permits (written) WHERE contested = 1`,
+		`CREATE INDEX @permits_expires ON @permits (expires) WHERE expires > 0`,
+		`CREATE TABLE @spent (id {bytes} NOT NULL, expires BIGINT NOT NULL, holder BIGINT NOT NULL, amount BIGINT NOT NULL, PRIMARY KEY (id, expires, holder))`,
+		`CREATE INDEX @spent_expires ON @spent (expires) WHERE expires > 0`,
 	)
 	t.convertMessages()
 	t.execEach(

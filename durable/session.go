@@ -10,12 +10,12 @@ import (
 	"github.com/mailroom/mailroom/transport"
 )
 
-// session is the one lease that a node renews. Its members, their shards and its leased rows
+// session is the one lease that a node renews. Its members, their shards, its permits and its leased rows
 // are its own until the session ends: by its own wish, or by another node's once it has run out.
 type session struct {
 	pass
 	validUntil time.Time       // by this process's clock
-	term       *transport.Term // for entities, which must have stopped by then
+	term       *transport.Term // for entities and shared limits, which must have stopped by then
 	termEnd    time.Time
 	isLost     bool    // it has lapsed or been ended, and its handlers are cancelled
 	doubtful   []int64 // the leases of claims that may have committed, though the node was not told
@@ -60,6 +60,7 @@ func (t *txn) endSession(id int64, isOwn bool) (client string) {
 		return ""
 	}
 	t.run(`DELETE FROM @members WHERE session = ?`, id)
+	t.endPermits(id)
 	held := sqlf(`holder = ? AND holder <> 0`, id)
 	t.blockHeld(held)
 	var settled []ending

@@ -10,10 +10,11 @@ import (
 	"github.com/mailroom/mailroom/actors"
 )
 
-// write is a send, a save or other work, whose caller waits for the commit.
+// write is a send, a save, a post or other work, whose caller waits for the commit.
 type write struct {
 	parcel   *parcel
 	commit   *commit
+	post     *post
 	work     func(*txn)
 	isChore  bool // see do
 	isFenced bool // by the session, whose lock it needs
