@@ -50,9 +50,10 @@ type ActorInfo struct {
 	// their own, so it counts from when one was first seen by a call such as this.
 	Oldest time.Duration
 
-	Waiting    Wait          // why messages are not starting, if any are waiting
-	WaitingKey string        // that a retry, a park or a running message holds
-	WaitingFor time.Duration // until the wait ends by itself, if it will
+	Waiting      Wait          // why messages are not starting, if any are waiting
+	WaitingKey   string        // that a retry, a park, a limit or a running message holds
+	WaitingLimit string        // the behaviour, such as "ThroughputBy(10, 1s)", if they wait for a rate or a slot
+	WaitingFor   time.Duration // until the wait ends by itself, if it will
 }
 
 // Wait is what a mailbox is waiting on.
@@ -60,16 +61,18 @@ type Wait string
 
 // The things that a mailbox waits on.
 const (
-	WaitPause   Wait = "pause"
-	WaitHealth  Wait = "health check" // or a stage that has paused it, such as an open breaker
-	WaitRestart Wait = "restart"
-	WaitParked  Wait = "parked key"
-	WaitRetry   Wait = "retry"
-	WaitRate    Wait = "rate limit"
-	WaitWorkers Wait = "busy workers"
-	WaitBatch   Wait = "batch"
-	WaitDelay   Wait = "delay"
-	WaitKey     Wait = "running key"
+	WaitPause    Wait = "pause"
+	WaitHealth   Wait = "health check" // or a stage that has paused it, such as an open breaker
+	WaitRestart  Wait = "restart"
+	WaitParked   Wait = "parked key"
+	WaitRetry    Wait = "retry"
+	WaitRate     Wait = "rate limit"
+	WaitWorkers  Wait = "busy workers"
+	WaitBatch    Wait = "batch"
+	WaitDelay    Wait = "delay"
+	WaitKey      Wait = "running key"
+	WaitSlot     Wait = "concurrency limit" // that is shared or by key
+	WaitDebounce Wait = "debounce"
 )
 
 func waitOf(cause mailbox.Cause) Wait {
@@ -77,6 +80,7 @@ func waitOf(cause mailbox.Cause) Wait {
 		mailbox.Paused: WaitPause, mailbox.Unhealthy: WaitHealth, mailbox.Restarting: WaitRestart, mailbox.Stopping: WaitRestart,
 		mailbox.ParkedKey: WaitParked, mailbox.Retrying: WaitRetry, mailbox.RateLimited: WaitRate, mailbox.BusyWorkers: WaitWorkers,
 		mailbox.FillingBatch: WaitBatch, mailbox.Delaying: WaitDelay, mailbox.RunningKey: WaitKey,
+		mailbox.NoSlot: WaitSlot, mailbox.Debouncing: WaitDebounce,
 	}[cause]
 }
 
@@ -86,7 +90,7 @@ func describeActor(a *router.Actor) ActorInfo {
 		Name: a.Name(), Parent: life.Parent, Kind: Kind(a.Kind().String()), Type: a.Type().String(), EveryNode: spec.IsOnEveryNode, Local: spec.IsLocal,
 		Children: life.Children, Restarts: life.Restarts, Paused: life.IsPaused, Draining: life.IsDraining,
 		Stats: Stats(box.Ledger), Running: box.Running, Parked: box.Parked, Capacity: spec.Mailbox.Capacity, Later: box.Later, Senders: box.Senders,
-		Oldest: box.Oldest, Waiting: waitOf(box.Cause), WaitingKey: box.Key, WaitingFor: box.For,
+		Oldest: box.Oldest, Waiting: waitOf(box.Cause), WaitingKey: box.Key, WaitingLimit: box.Limit, WaitingFor: box.For,
 	}
 }
 

@@ -27,13 +27,14 @@ var seeds = flag.Int("seeds", 400, "how many random scenarios TestRandomScenario
 
 // job is a message that says how it is to be treated.
 type job struct {
-	Sender, N  int
-	Key, Dedup string
-	Takes      time.Duration
-	Failures   int // attempts that fail before one succeeds
-	Panics     bool
-	Priority   int
-	After      time.Duration
+	Sender, N    int
+	Key, Dedup   string
+	Tenant, User string
+	Takes        time.Duration
+	Failures     int // attempts that fail before one succeeds
+	Panics       bool
+	Priority     int
+	After        time.Duration
 }
 
 // scenario is one random actor, its traffic, and what was seen of both.
@@ -47,6 +48,7 @@ type scenario struct {
 	ordered, dedup, prioritised bool
 	overflow                    mailbox.Overflow
 	directive                   supervisor.Directive
+	flow                        flowRules
 
 	mu        sync.Mutex
 	running   int
@@ -110,6 +112,7 @@ func (s *scenario) options() []actors.Option {
 	if use(3, mailbox.WhenFull(rule)) {
 		s.overflow = rule
 	}
+	behaviors = append(behaviors, s.flowBehaviors(concurrent)...)
 	if concurrent && !s.ordered {
 		s.latest = nil
 	}
@@ -171,6 +174,7 @@ func (s *scenario) handleBatch(ctx context.Context, jobs []job) error {
 	s.running--
 	for _, j := range jobs {
 		delete(s.busyKeys, j.Key)
+		s.flow.running[j.User]--
 	}
 	if j := jobs[0]; j.Panics && s.runs[j] <= j.Failures {
 		panic("as told")
@@ -195,6 +199,7 @@ func (s *scenario) begin(jobs []job) {
 	for _, j := range jobs {
 		s.runs[j]++
 		check.True(s.t, s.runs[j] <= s.attempts, "%+v ran %d times", j, s.runs[j])
+		s.beginFlow(j)
 		s.starts = append(s.starts, time.Now())
 		if n := len(s.starts) - 1 - s.rate; s.rate > 0 && n >= 0 && s.kind != actors.KindEntities {
 			check.True(s.t, time.Since(s.starts[n]) >= time.Second, "more than %d starts in a second", s.rate)
@@ -207,7 +212,7 @@ func (s *scenario) begin(jobs []job) {
 		if s.ordered {
 			line = fmt.Sprint(j.Sender, " ", j.Key)
 		}
-		if s.latest != nil && j.After == 0 {
+		if line = s.flow.narrow(line, j, s.ordered); s.latest != nil && j.After == 0 {
 			check.True(s.t, j.N >= s.latest[line], "%+v started after number %d", j, s.latest[line])
 			s.latest[line] = j.N
 		}
@@ -244,6 +249,7 @@ func (s *scenario) sender(ref *actors.Ref[job], id int) func() {
 	var steps []func()
 	for n := range 10 + s.IntN(40) {
 		j := job{Sender: id, N: n, Key: strconv.Itoa(s.IntN(5)), Dedup: strconv.Itoa(s.IntN(30)), Takes: s.upTo(100 * time.Millisecond)}
+		j.Tenant, j.User = []string{"", "big", "big", "big", "small"}[s.IntN(5)], []string{"", "u", "u", "v", "w"}[s.IntN(5)]
 		if s.chance(5) {
 			j.Failures, j.Panics = 1+s.IntN(4), s.chance(3)
 		}
@@ -281,7 +287,7 @@ func (s *scenario) send(ctx context.Context, ref *actors.Ref[job], j job, how in
 		})
 	case how == 2 && s.kind != actors.KindSubscription:
 		if got, err := actors.Ask[job](ctx, ref, j, opts...); err == nil {
-			check.True(s.t, got == j || s.dedup && got.Dedup == j.Dedup, "%+v got the reply to %+v", j, got)
+			check.True(s.t, got == j || s.dedup && (got.Dedup == j.Dedup || s.flow.debounces) || s.flow.debounces && got.User == j.User, "%+v got the reply to %+v", j, got)
 		}
 	case how == 3:
 		if _, err := carry(ctx, ref, j, transport.Message{Priority: j.Priority}, jobReceipt{s, j}); err == nil {
@@ -324,6 +330,10 @@ func (s *scenario) run(sys *actors.System) {
 		ref.Resume()
 		senders.Wait()
 		limit = time.Hour
+		if s.chance(2) {
+			pass(time.Hour)
+			s.checkDrained(sys)
+		}
 	}
 	_ = stop(within(s.t, limit)) // what it left is among the dead letters
 	senders.Wait()
@@ -358,7 +368,7 @@ func (s *scenario) audit(st actors.Stats, dead []job) {
 		}
 	}
 	check.True(t, unexplained <= st.Dropped, "%d messages have vanished, and the ledger is %v", unexplained, st)
-	if !s.dedup && s.overflow < mailbox.DropOldest && s.directive != supervisor.Ignore {
+	if !s.dedup && !s.flow.debounces && s.overflow < mailbox.DropOldest && s.directive != supervisor.Ignore {
 		check.Equal(t, st.Dropped, 0)
 	}
 }

@@ -40,10 +40,13 @@ func (a *Arrival) ticketSink() {
 
 // keys is what the user's functions say of a message.
 type keys struct {
-	order      string
-	lane       keyset.Key // the hash of that
-	dedup      keyset.Key
-	isUnwanted bool // by a header filter
+	order       string
+	lane        keyset.Key // the hash of that
+	dedup       keyset.Key
+	flow        *flowNames
+	share       string // that it lacks, if it does
+	isUnwanted  bool   // by a header filter
+	isOverdrawn bool
 }
 
 // ErrRemembered is the error of Post for a message that has a Sink, and that a filter drops
@@ -72,9 +75,11 @@ func (m *Mailbox[T]) Post(msg T, a *Arrival) (wait *Waiter, err error) {
 		wait = m.addSender(msg, a, lack)
 	} else if err == nil && m.mayGive(a.Ticket) {
 		m.unlockAndGive()
+		m.releaseNames(a)
 		return nil, nil
 	}
 	m.unlockAndAct()
+	m.releaseNames(a)
 	return wait, err
 }
 
@@ -117,7 +122,7 @@ func (m *Mailbox[T]) EntityKey(msg any) (key string, err error) {
 func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 	c, k, t := m.config, &a.keys, a.Ticket
 	*k = keys{}
-	err := guard.Call(func() error {
+	err := guard.Call(func() (err error) {
 		for _, filter := range c.Filters {
 			k.isUnwanted = k.isUnwanted || !a.IsRepeat && !filter.Match(a.Meta.Headers().Get(filter.Name))
 		}
@@ -134,7 +139,10 @@ func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 		if !k.isUnwanted && c.DedupKey != nil && (t == nil || t.Owner == nil) {
 			k.dedup = m.more.claims.KeyOf(m.more.dedupKey(msg))
 		}
-		return nil
+		if !k.isUnwanted && m.hasFlows {
+			k.flow, err = m.more.flows.findNames(msg, a)
+		}
+		return err
 	})
 	if err != nil {
 		return fmt.Errorf("mailroom: a key function or filter of %q failed: %w", m.owner.Name(), err)
@@ -144,9 +152,9 @@ func (m *Mailbox[T]) findKeys(msg T, a *Arrival) error {
 	return nil
 }
 
-func (m *Mailbox[T]) errLacks(lack room.Shortage, key string) error {
+func (m *Mailbox[T]) errLacks(lack room.Shortage, share string) error {
 	if lack == room.OfShare {
-		return fmt.Errorf("%w: key %q has its share of %q, which is at most half of its capacity of %d", sentinel.ErrMailboxFull, key, m.name(), m.config.Capacity)
+		return fmt.Errorf("%w: key %q has its share of %q, which is at most half of its capacity of %d", sentinel.ErrMailboxFull, share[1:], m.name(), m.config.Capacity)
 	}
 	return fmt.Errorf("%w: %q has no room for the message, at a capacity of %d", sentinel.ErrMailboxFull, m.name(), m.config.Capacity)
 }
@@ -162,7 +170,13 @@ func (m *Mailbox[T]) admit(msg T, a *Arrival) (room.Shortage, error) {
 			l = m.more.lanes.Get(a.keys.lane)
 		}
 	}
-	if m.FreeRoom() <= 0 || m.hasWaits || l != nil || a.Due != 0 { // or nothing can be short
+	if b := m.burstOf(a); b != nil && b.isOlder(a.Ticket) {
+		return room.None, m.dropDuplicate(b.newest, a.Ticket)
+	} else if b != nil && m.more.senders.IsEmpty() { // or it might pass an older one that waits for room, and be replaced by that
+		m.accept(msg, a, l)
+		return room.None, nil
+	}
+	if m.FreeRoom() <= 0 || m.hasWaits || l != nil || a.Due != 0 || m.hasFlows { // or nothing can be short
 		if lack := m.shortageFor(a, l); lack != room.None {
 			return m.overflow(msg, a, lack)
 		}
@@ -181,10 +195,10 @@ func (m *Mailbox[T]) overflow(msg T, a *Arrival, lack room.Shortage) (room.Short
 	case (rule == Wait || a.Ticket.mustBeKept()) && !a.NoWait:
 		return lack, nil
 	case rule == Wait || rule == Reject || a.Ticket.mustBeKept():
-		return room.None, m.errLacks(lack, a.keys.order)
+		return room.None, m.errLacks(lack, a.keys.share)
 	case rule == DropNewest || !m.dropOldest():
 		m.ledger.countPassing(dropped)
-		a.Ticket.end(&m.mu, m.errLacks(lack, a.keys.order))
+		a.Ticket.end(&m.mu, m.errLacks(lack, a.keys.share))
 	default:
 		m.accept(msg, a, m.more.lanes.Get(a.keys.lane)) // the oldest may have been the last of its lane
 	}
@@ -200,13 +214,7 @@ func (m *Mailbox[T]) shortageFor(a *Arrival, l *lane[T]) room.Shortage {
 		return room.None
 	case x != nil && x.senders.IsAhead() || !m.hasRoom():
 		return room.OfRoom
-	case l == nil || !m.config.HasEntities || a.Ticket.mustBeKept() && !a.Queues: // a store or broker has its own limit for a key
-		return room.None
-	case !a.Queues && (m.config.Overflow == DropOldest || m.config.Overflow == DropNewest): // nothing is dropped while there is room
-		return room.None
-	case a.From.IsRunning() && a.From.Key == &l.Key: // an entity that waited for its own share would wait for itself
-		return room.None
-	case x.senders.LacksShare(l.Name, l.load(), m.FreeRoom()):
+	case m.lacksShare(a, l):
 		return room.OfShare
 	}
 	return room.None
@@ -242,7 +250,7 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 	if m.hasKeys && a.keys.order != "" {
 		s.lane = m.joinLane(l, &a.keys)
 	}
-	if s.ticket == nil && (m.hasKeys && a.keys.dedup.IsSet() || c.Overflow == DropOldest) {
+	if s.ticket == nil && (m.hasKeys && a.keys.dedup.IsSet() || c.Overflow == DropOldest || m.hasFlows) {
 		s.ticket = m.extras().spareTickets.take(&m.pools.tickets)
 		s.ticket.isPrivate = true
 	}
@@ -253,28 +261,32 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 		}
 		m.claim(s.ticket, a.IsRepeat)
 		s.ticket.addWaiter(s.ticket.own)
+		if m.hasFlows {
+			m.joinFlows(s.ticket, &a.keys)
+		}
 	}
 	if a.Due != 0 {
 		m.schedule(&s, a.Due)
 		return
 	}
 	m.takeRoom(s.ticket)
-	if c.Delay > 0 {
-		m.stamp(&s)
-		s.lane.countDelayed(1)
-		m.hold(&s, delayed, m.delayEnd(s.ticket))
-	} else {
+	switch {
+	case c.Delay > 0:
+		now := m.env.Clock.Now()
+		m.delay(&s, max(now, s.ticket.acceptedAt(m.env.Clock, now).Add(c.Delay), m.debounce(s.ticket)))
+	case c.DebounceKey != nil:
+		m.lineUpOrDebounce(&s)
+	default:
 		m.lineUp(&s)
 	}
 }
 
-// delayEnd counts the time that a message has waited elsewhere. t may be nil.
-func (m *Mailbox[T]) delayEnd(t *Ticket) clock.Time {
-	now := m.env.Clock.Now()
+// acceptedAt returns when a message was first accepted, here or by its carrier. t may be nil.
+func (t *Ticket) acceptedAt(clk *clock.Clock, now clock.Time) clock.Time {
 	if t == nil || t.Carried == nil || t.Carried.Accepted.IsZero() {
-		return now.Add(m.config.Delay)
+		return now
 	}
-	return max(now, min(now, m.env.Clock.From(t.Carried.Accepted)).Add(m.config.Delay))
+	return min(now, clk.From(t.Carried.Accepted))
 }
 
 // takeRoom counts a message against the capacity.
@@ -282,6 +294,9 @@ func (m *Mailbox[T]) takeRoom(t *Ticket) {
 	m.size++
 	if m.config.Overflow == DropOldest {
 		m.listByAge(t)
+	}
+	if m.hasFlows {
+		m.countLoad(t.flow, 1)
 	}
 }
 

@@ -129,7 +129,8 @@ func Distinct[T any](key func(T) string, window time.Duration) Behavior {
 }
 
 // MaxRemembered limits how many keys [Distinct] remembers; past it, the oldest
-// is forgotten. The default is 1,000,000.
+// is forgotten. It also limits the idle keys whose starts [ThroughputBy] remembers;
+// past it, a new key waits until the oldest has expired. The default is 1,000,000.
 func MaxRemembered(n int) Behavior {
 	return func(c *Config) {
 		c.Require(n > 0, "MaxRemembered(%d): give at least 1", n)

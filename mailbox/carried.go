@@ -61,7 +61,7 @@ func (m *Mailbox[T]) abandon(t *Ticket) {
 // retry puts a failed message back until at: with its carrier, if that will have it.
 func (m *Mailbox[T]) retry(s *slot[T], at clock.Time) {
 	t := s.ticket
-	if t.Carried == nil {
+	if t.Carried == nil || m.config.DebounceKey != nil && t.otherSinks != nil { // or those that it replaced would come back, and run
 		m.putBack(s, at)
 		return
 	}
@@ -110,22 +110,12 @@ func (s *slot[T]) hasMoved() bool { return !s.meta.Lease().IsHeld() }
 func (m *Mailbox[T]) HurryMoved() {
 	m.mu.Lock()
 	defer m.unlockAndAct()
-	x, spare := m.extras(), &m.pools.chunks
-	for serial, p := range x.parks {
+	for serial, p := range m.extras().parks {
 		p.isDiscarded = p.isDiscarded || p.place.hasMoved()
 		m.liftIfDiscarded(serial)
 	}
-	var moved []slot[T]
-	x.held.filter(func(s *slot[T]) bool {
-		if !s.hasMoved() {
-			return true
-		}
-		moved = append(moved, *s)
-		return false
-	}, spare)
-	for i := range moved {
-		moved[i].at = 0
-		x.held.push(&moved[i], spare)
+	if m.hasFlows && !m.state.IsClosed {
+		m.wakeMoved()
 	}
-	m.advance()
+	m.hurry((*slot[T]).hasMoved)
 }

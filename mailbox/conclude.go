@@ -42,6 +42,10 @@ func (m *Mailbox[T]) finish(t *Ticket, l *lane[T], wasActive bool, o outcome) {
 		if o.fate == handled && t.dedupKey.IsSet() && m.config.Remember > 0 {
 			m.more.claims.Remember(t.dedupKey, m.env.Clock.Now())
 		}
+		if t.flow != nil {
+			t.phase = ended
+			m.leaveFlows(t)
+		}
 		t.end(&m.mu, o.senderError())
 	}
 	if l != nil && !m.state.IsClosed {

@@ -82,6 +82,9 @@ func (m *Mailbox[T]) awaitLimit(s *slot[T], r *refusal) {
 	for i := range x.windows {
 		x.windows[i].GiveBack(s.at)
 	}
+	if m.hasFlows {
+		m.returnPermits(t, false)
+	}
 	r.ticket.Store(t)
 	if r.isWoken.Load() {
 		m.putBack(s, 0)

@@ -1,6 +1,8 @@
 package mailbox
 
 import (
+	"slices"
+
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/deadlock"
 	"github.com/mailroom/mailroom/internal/message"
@@ -39,11 +41,13 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 			return nil
 		case s == nil && w.ticket.phase == running && !isBlocked:
 			return byTicket[w.ticket]
+		case s == nil && w.ticket.phase == held && !isBlocked:
+			return gateOfWorkers(m.holdersOf(w.ticket))
 		case s == nil:
 			l, _ = w.ticket.lane.(*lane[T])
-		case s.place.Lack() == room.OfShare && 2*m.LoadOf(s.place.Key) >= m.config.Capacity: // no other key can make it room
-			l = m.more.lanes.Find(s.place.Key)
-		case m.nextStart(true) == clock.Never && m.heldUntil() == clock.Never && len(m.more.limited) == 0:
+		case s.place.Lack() == room.OfShare && s.place.Key[:1] == laneMark && 2*m.LoadOf(s.place.Key) >= m.config.Capacity: // no other key can make it room
+			l = m.more.lanes.Find(s.place.Key[1:])
+		case m.nextStart(true) == clock.Never && m.heldUntil() == clock.Never && len(m.more.limited) == 0 && !m.mayGetPermit():
 			return all
 		}
 		if byLane[l] != nil {
@@ -59,4 +63,22 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 		gates[i] = gateOf(waiter)
 	}
 	return gates
+}
+
+// gateOfWorkers returns nil unless there are some, and all are in their handlers.
+func gateOfWorkers[T any](workers []*worker[T]) *deadlock.Gate {
+	var holders []*message.Context
+	for _, w := range workers {
+		holders = append(holders, w.runningContext())
+	}
+	if holders == nil || slices.Contains(holders, nil) {
+		return nil
+	}
+	return &deadlock.Gate{Holders: holders}
+}
+
+// mayGetPermit reports whether time, or another node, may let a message start that is held back.
+func (m *Mailbox[T]) mayGetPermit() bool {
+	f := m.more.flows
+	return f != nil && len(f.heldKeys) > 0 && (len(f.timers) > 0 || f.sharer.IsSharing())
 }

@@ -58,7 +58,9 @@ func (m *Mailbox[T]) leaveLane(l *lane[T], wasActive bool) {
 			m.makeReady(&next, m.config.Workers > 1)
 		}
 	}
-	m.more.senders.MessageEnded(l.Name, m)
+	if m.more.senders.HasKeys() {
+		m.more.senders.MessageEnded(laneMark+l.Name, m)
+	}
 	m.unuseLane(l)
 }
 

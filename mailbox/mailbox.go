@@ -110,6 +110,7 @@ type Mailbox[T any] struct {
 	maxWorkers   int32
 	allowsSpan   bool       // see [span]
 	hasKeys      bool       // to order, dedup or filter by
+	hasFlows     bool       // see flow.go; every message then has a ticket
 	needsTickets bool       // for all messages that have a Sink, since it may drop, join or batch them
 	more         *extras[T] // made on first use
 
@@ -133,6 +134,7 @@ type extras[T any] struct {
 	limits  []Limit[T]
 	limited map[*Ticket]*limited[T]
 	byAge   []*Ticket // for DropOldest
+	flows   *flows[T]
 
 	spareLinks   spares[link[T]]
 	spareLanes   spares[lane[T]]
@@ -165,10 +167,11 @@ func New[T any](p Parts[T]) (*Mailbox[T], error) {
 	c := p.Config
 	m := &Mailbox[T]{env: p.Env, pools: p.Pools, config: c, supervisor: p.Supervisor, owner: p.Owner, handle: p.Handle}
 	m.maxWorkers = int32(min(max(c.Workers, 1), 1<<30))
-	m.allowsSpan = c.Workers <= 1 && c.Levels == 1 && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 && !p.Supervisor.WatchesSuccess()
-	m.needsTickets = c.DedupKey != nil || c.Filters != nil || c.Overflow == DropOldest || c.BatchSize > 0
-	m.hasKeys = c.OrderKey != nil || c.DedupKey != nil || c.Filters != nil
-	if c.OrderKey == nil && c.DedupKey == nil && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 {
+	m.hasFlows = c.Quotas != nil || c.HasFlowKeys()
+	m.allowsSpan = !m.hasFlows && c.Workers <= 1 && c.Levels == 1 && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 && !p.Supervisor.WatchesSuccess()
+	m.needsTickets = c.DedupKey != nil || c.Filters != nil || c.Overflow == DropOldest || c.BatchSize > 0 || m.hasFlows
+	m.hasKeys = c.OrderKey != nil || c.DedupKey != nil || c.Filters != nil || m.hasFlows
+	if !m.hasFlows && c.OrderKey == nil && c.DedupKey == nil && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 {
 		return m, nil
 	}
 	x := m.extras()
@@ -177,6 +180,9 @@ func New[T any](p Parts[T]) (*Mailbox[T], error) {
 	x.handleBatch, x.lanes, x.claims = p.HandleBatch, keyset.NewMap[*lane[T]](), keyset.New[*Ticket](c.Remember, c.MaxRemembered)
 	for _, limit := range c.Rates {
 		x.windows = append(x.windows, rate.Window{Limit: limit})
+	}
+	if m.hasFlows {
+		x.flows = newFlows(m)
 	}
 	return m, m.makeLimits()
 }
@@ -197,7 +203,7 @@ func (m *Mailbox[T]) unlockAndAct() {
 		m.hasChanged = false
 	}
 	var w *worker[T]
-	if m.hasWaits || m.needsWorker() && m.ready.len() > 0 {
+	if m.hasWaits || m.needsWorker() && m.hasReady() {
 		w = m.act()
 	}
 	m.mu.Unlock()
@@ -250,7 +256,7 @@ func (m *Mailbox[T]) act() (added *worker[T]) {
 		}
 	}
 	if x := m.more; x != nil {
-		m.setTimer(wakeAt)
+		m.setTimer(min(wakeAt, x.flows.nextKeyWake()))
 		m.hasWaits = x.timerAt != 0 || !x.senders.IsEmpty() || x.nScheduled+x.held.len() > 0
 	}
 	return added
@@ -276,6 +282,9 @@ func (m *Mailbox[T]) onTimer() {
 	m.mu.Lock()
 	defer m.unlockAndAct()
 	m.more.timerAt, m.hasChanged = 0, true
+	if m.hasFlows {
+		m.wakeDueKeys()
+	}
 	m.advance()
 }
 

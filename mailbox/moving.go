@@ -11,7 +11,7 @@ func (m *Mailbox[T]) isMoving(t *Ticket) bool {
 	switch t.phase {
 	case running:
 		return true
-	case ready, awaitingLimit:
+	case ready, held, awaitingLimit:
 		return canStart
 	case behind:
 		l, _ := t.lane.(*lane[T])

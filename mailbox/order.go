@@ -143,10 +143,13 @@ func fromPool[X any](p *sync.Pool) *X {
 // order yields slots by rank or, if it is for timers, by time. Slots nearly always
 // arrive in that order, and those go in a line. The others go in a heap.
 type order[T any] struct {
-	line   line[T]
-	heap   []slot[T]
-	byTime bool
+	line          line[T]
+	heap          []slot[T]
+	byTime        bool
+	isMostlyShort bool // so its first few slots go in the heap, which needs no chunk
 }
+
+const shortOrder = 4
 
 func (o *order[T]) len() int { return o.line.length + len(o.heap) }
 
@@ -158,7 +161,7 @@ func (o *order[T]) before(a, b *slot[T]) bool {
 }
 
 func (o *order[T]) push(s *slot[T], spare *sync.Pool) {
-	if o.line.length == 0 || o.before(o.line.back(), s) {
+	if o.line.length == 0 && (!o.isMostlyShort || len(o.heap) >= shortOrder) || o.line.length > 0 && o.before(o.line.back(), s) {
 		o.line.push(s, spare)
 		return
 	}
@@ -227,7 +230,7 @@ func (o *order[T]) each(visit func(*slot[T])) {
 // filter keeps the slots that keep accepts. It leaves the old chunks as they are, since a worker may be reading one.
 func (o *order[T]) filter(keep func(*slot[T]) bool, spare *sync.Pool) {
 	old := *o
-	*o = order[T]{byTime: o.byTime}
+	*o = order[T]{byTime: o.byTime, isMostlyShort: o.isMostlyShort}
 	old.line.each(func(s *slot[T]) {
 		if keep(s) {
 			o.line.push(s, spare)

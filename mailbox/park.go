@@ -68,6 +68,11 @@ func (m *Mailbox[T]) Replay(ctx context.Context, serial string, value any, a Arr
 		return true, err
 	}
 	a.IsRepeat, a.Ticket.IsKept = true, true
+	if m.hasFlows {
+		if err := m.findKeys(msg, &a); err != nil {
+			return true, err
+		}
+	}
 	result := make(settlement, 1)
 	if isCarried {
 		a.Ticket.Sink, a.Ticket.Carried = result, new(Carried)
@@ -108,6 +113,10 @@ func (m *Mailbox[T]) takePark(serial string, msg T, a *Arrival) bool {
 	m.claim(m.track(&s), true)
 	m.ledger.Accepted++
 	m.size++
+	if m.hasFlows {
+		m.joinFlows(s.ticket, &a.keys)
+		m.countLoad(s.ticket.flow, 1)
+	}
 	m.hasChanged = true
 	m.makeReady(&s, false)
 	return true

@@ -2,8 +2,8 @@ package mailbox
 
 import "github.com/mailroom/mailroom/internal/clock"
 
-// A message that has been accepted is in one of these places: scheduled, held, behind the
-// first of its key, ready, or with a worker. This file moves it between the first four.
+// A message that has been accepted is in one of these places: scheduled, delayed or retrying, behind the first
+// of its key, ready, held back by a limit (quotas.go), or with a worker. This file moves it between the first four.
 
 // slack is how much garbage a structure may hold before it is worth compacting.
 const slack = 64
@@ -33,8 +33,18 @@ func (m *Mailbox[T]) lineUp(s *slot[T]) {
 // makeReady lets a message start in its turn. That is by its rank or, if it
 // takes turns with other keys, after all those of its level that are ready.
 func (m *Mailbox[T]) makeReady(s *slot[T], goesLast bool) {
+	if m.hasFlows && m.config.BatchSize > 0 && !m.keepsLaneOrder(s) {
+		return
+	} else if m.hasFlows && len(m.more.flows.heldKeys) > 0 {
+		if rule := m.blocker(s, true); rule >= 0 {
+			m.holdBack(s, rule)
+			return
+		}
+	}
 	s.ticket.enter(ready)
-	if line := &m.ready.line; goesLast && (line.length == 0 || line.back().rank>>seqBits <= s.rank>>seqBits) {
+	if m.isFair() {
+		m.pushTurn(&m.more.flows.turns, s)
+	} else if line := &m.ready.line; goesLast && (line.length == 0 || line.back().rank>>seqBits <= s.rank>>seqBits) {
 		if line.isFull() { // as push, which is too large to be inlined
 			line.extend(&m.pools.chunks)
 		}
@@ -54,6 +64,37 @@ func (m *Mailbox[T]) makeReady(s *slot[T], goesLast bool) {
 	}
 }
 
+func (m *Mailbox[T]) isFair() bool { return m.hasFlows && m.more.flows.isFair }
+
+// hasReady counts the slots that are only to be skipped, too.
+func (m *Mailbox[T]) hasReady() bool {
+	return m.ready.len() > 0 || m.hasFlows && m.more.flows.turns.length > 0
+}
+
+// firstReady returns nil if there is none.
+func (m *Mailbox[T]) firstReady() *slot[T] {
+	if m.isFair() {
+		return m.peekTurn(&m.more.flows.turns)
+	}
+	return m.peek(&m.ready)
+}
+
+// dropReady removes what firstReady returned.
+func (m *Mailbox[T]) dropReady(first *slot[T], starts bool) {
+	m.leaveReady(first.lane)
+	if m.isFair() {
+		m.dropTurn(&m.more.flows.turns, first, starts)
+	} else {
+		m.ready.drop(first, &m.pools.chunks)
+	}
+}
+
+func (m *Mailbox[T]) eachReady(visit func(*slot[T])) {
+	if m.ready.each(visit); m.hasFlows {
+		m.more.flows.turns.each(visit)
+	}
+}
+
 // leaveReady undoes the counting of makeReady.
 func (m *Mailbox[T]) leaveReady(l *lane[T]) {
 	if l != nil && l.isOpen {
@@ -66,6 +107,39 @@ func (m *Mailbox[T]) hold(s *slot[T], why phase, until clock.Time) {
 	s.at, m.hasWaits = until, true
 	s.ticket.enter(why)
 	m.extras().held.push(s, &m.pools.chunks)
+}
+
+// delay holds a message that has yet to be lined up.
+func (m *Mailbox[T]) delay(s *slot[T], until clock.Time) {
+	m.stamp(s)
+	s.lane.countDelayed(1)
+	m.hold(s, delayed, until)
+}
+
+func (m *Mailbox[T]) lineUpOrDebounce(s *slot[T]) {
+	if due := m.debounce(s.ticket); due != 0 {
+		m.delay(s, due)
+	} else {
+		m.lineUp(s)
+	}
+}
+
+// hurry ends the retry waits and delays of some messages.
+func (m *Mailbox[T]) hurry(which func(*slot[T]) bool) {
+	x, spare := m.extras(), &m.pools.chunks
+	var hurried []slot[T]
+	x.held.filter(func(s *slot[T]) bool {
+		if !which(s) {
+			return true
+		}
+		hurried = append(hurried, *s)
+		return false
+	}, spare)
+	for i := range hurried {
+		hurried[i].at = 0
+		x.held.push(&hurried[i], spare)
+	}
+	m.advance()
 }
 
 // schedule keeps a message that was sent for later. It takes no room until it is due.
@@ -136,7 +210,7 @@ func (m *Mailbox[T]) advance() {
 			s := x.scheduled.pop(later, spare)
 			x.nScheduled--
 			m.takeRoom(s.ticket)
-			m.lineUp(&s)
+			m.lineUpOrDebounce(&s)
 		case !heldIsDue:
 			return
 		case held.ticket != nil && held.ticket.phase == retrying:
@@ -145,6 +219,9 @@ func (m *Mailbox[T]) advance() {
 		default:
 			s := x.held.pop(held, spare)
 			s.lane.countDelayed(-1)
+			if m.hasFlows {
+				m.endBurst(s.ticket, s.ticket.flow)
+			}
 			m.lineUp(&s)
 		}
 	}
@@ -179,6 +256,12 @@ func (m *Mailbox[T]) filter(keep func(*slot[T]) bool) {
 	}
 	for l := range x.lanes.Values {
 		l.filter(keepLive)
+	}
+	if m.hasFlows {
+		m.filterTurns(&x.flows.turns, keepLive)
+		for key := range x.flows.heldKeys {
+			m.filterTurns(turnsOf[T](key.Data.held), keepLive)
+		}
 	}
 	x.removed, x.removedReady = 0, 0
 }

@@ -15,9 +15,14 @@ type sender struct {
 }
 
 func (m *Mailbox[T]) addSender(msg T, given *Arrival, lack room.Shortage) *Waiter {
-	a := *given // so that only a sender which waits has it on the heap
+	a := *given           // so that only a sender which waits has it on the heap
+	given.keys.flow = nil // which the copy keeps
 	s := &sender{from: a.From, isInside: a.IsInside}
-	s.place = room.Sender[*sender]{Who: s, Key: a.keys.order, Admit: func() (room.Shortage, error) { return m.admit(msg, &a) }}
+	s.place = room.Sender[*sender]{Who: s, Key: a.keys.share, Admit: func() (room.Shortage, error) {
+		lack, err := m.admit(msg, &a)
+		s.place.Key = a.keys.share
+		return lack, err
+	}}
 	s.init(m.env, a.From)
 	s.on, s.sender, m.hasWaits = m, s, true
 	m.extras().senders.Add(&s.place, lack, m)
@@ -39,10 +44,12 @@ func (s *sender) leaveLine(err error) {
 }
 
 // FreeRoom implements room.Space. It needs the lock.
-func (m *Mailbox[T]) FreeRoom() int { return m.config.Capacity - int(m.size) }
-
-// LoadOf implements room.Space. It needs the lock.
-func (m *Mailbox[T]) LoadOf(key string) int { return m.more.lanes.Find(key).load() }
+func (m *Mailbox[T]) FreeRoom() int {
+	if m.hasFlows {
+		return m.config.Capacity - (int(m.size) - m.more.flows.overdrawn)
+	}
+	return m.config.Capacity - int(m.size)
+}
 
 func (m *Mailbox[T]) admitSenders() {
 	m.hasRoom() // which first lets in the scheduled messages that are due

@@ -25,6 +25,7 @@ type attempt struct {
 
 	isMoot        bool // the message has expired or been revoked
 	isInTheWay    bool // a restart is waiting for the handler
+	hasLapsed     bool // its node has lost the shared permits under which it ran
 	hasBeenRaised bool // the actor has been restarted or stopped for this run
 }
 
@@ -129,6 +130,7 @@ func (w *worker[T]) askSupervisor(run *attempt) (d supervisor.Decision) {
 	history, hooks := s.ticket.History.Clone(), run.context.Beside()
 	hooks.Meta, hooks.Attempt = s.meta, int32(history.Attempts+1)
 	run.isInTheWay = m.state.IsRestarting && !run.panicked
+	run.hasLapsed = run.context.HasLapsed() && !run.panicked
 	w.context = hooks
 	m.unlocked(func() {
 		d = m.decide(hooks, run, history, s.msg)
@@ -179,6 +181,8 @@ func (m *Mailbox[T]) decide(hooks *message.Context, run *attempt, history *super
 			d = supervisor.Decision{Retry: true, Wait: later.Wait, OwnWait: true}
 		case isInTheWay && (errors.Is(failure, sentinel.ErrDeadlock) || hooks.Err() != nil):
 			d.Retry = true // the restart caused it, so it is no attempt
+		case run.hasLapsed && !isMoot:
+			d.Retry = true // nor is this
 		case isMoot && (errors.Is(failure, context.Canceled) || errors.Is(failure, context.DeadlineExceeded)):
 			d.Err = failure // it is only the cancellation, which is no news for the policies
 		default:

@@ -7,6 +7,7 @@ import (
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/deadlock"
 	"github.com/mailroom/mailroom/internal/message"
+	"github.com/mailroom/mailroom/internal/permits"
 	"github.com/mailroom/mailroom/internal/sentinel"
 )
 
@@ -16,11 +17,13 @@ type Untyped interface {
 
 	PostAny(msg any, a Arrival) (*Waiter, error)
 	EntityKey(msg any) (string, error)
+	FlowKey(msg any) string
 	TurnAway(msg any, a Arrival, cause error)
 	Refuse(sink message.Sink, cause error)
 	Replay(ctx context.Context, serial string, msg any, a Arrival, isCarried bool) (taken bool, err error)
 	Unpark(serial string)
 	HurryMoved()
+	Share(ctx context.Context, boards permits.Boards)
 	Detach(c *message.Context) (work *message.Context, done func(error))
 	OriginalBatch(c *message.Context) (batch any, isCarried bool)
 
@@ -73,7 +76,14 @@ func (m *Mailbox[T]) Set(s State) {
 	s.IsClosed = s.IsClosed || m.state.IsClosed
 	s.IsRefusing = s.IsRefusing || s.IsClosed
 	narrows := s.IsRefusing || s.Insiders != m.state.Insiders
+	beginsDrain, resumes := s.isDraining() && !m.state.isDraining(), s.isWorking() && !m.state.isWorking()
 	m.state = s
+	if beginsDrain && m.config.DebounceKey != nil && !s.IsClosed {
+		m.flushBursts()
+	}
+	if resumes && m.hasFlows {
+		m.wantAgain()
+	}
 	if !s.isWorking() {
 		m.interruptSpan()
 	}
@@ -98,7 +108,7 @@ func (m *Mailbox[T]) Status() Status {
 	s := Status{IsBusy: m.workers != nil, Pending: m.pending(), accepted: m.ledger.Accepted}
 	s.NextWork = clock.Never
 	if s.Pending > 0 {
-		s.NextWork = min(m.nextStart(true), m.nextDue(), m.nextUnlimited())
+		s.NextWork = min(m.nextStart(true), m.nextDue(), m.nextUnlimited(), m.nextPermit())
 	}
 	return s
 }

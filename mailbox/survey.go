@@ -1,10 +1,12 @@
 package mailbox
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/clock"
+	"github.com/mailroom/mailroom/internal/rate"
 )
 
 // Cause is what keeps a mailbox's messages from starting. The Owner gives the first four, as State.Held.
@@ -23,6 +25,8 @@ const (
 	FillingBatch
 	Delaying
 	RunningKey
+	NoSlot // under a limit, by key or shared, on what runs together
+	Debouncing
 )
 
 // Survey is what an operator wants to know of a mailbox.
@@ -32,7 +36,8 @@ type Survey struct {
 	Oldest                          time.Duration // the age of the oldest message that is due, since a Survey first saw it
 
 	Cause Cause         // if messages are waiting
-	Key   string        // that a retry, a park or a running message holds
+	Key   string        // that a retry, a park, a limit or a running message holds
+	Limit string        // that they wait for
 	For   time.Duration // until the wait ends by itself, if it will
 }
 
@@ -41,6 +46,8 @@ type census struct {
 	oldest            uint64 // the sequence number of the first that is unfinished, or 0
 	inHandlers        int
 	retrying, delayed int
+	debouncing        int
+	heldAt            *flowKey // the key that most messages wait for
 	retryAt           clock.Time
 	retryKey          string
 	parkedKey         string
@@ -68,26 +75,28 @@ func (m *Mailbox[T]) Survey() Survey {
 	s.Parked, s.Later, s.Oldest = len(x.parks), x.nScheduled, x.sightings.age(now, c.oldest, m.seq)
 
 	until, canStart := clock.Never, m.countReady() > 0 && m.lineHolds == 0
-	isThrottled := false
-	for i := range x.windows {
-		isThrottled = isThrottled || x.windows[i].Free(now) == 0
-	}
+	throttle := slices.IndexFunc(x.windows, func(w rate.Window) bool { return w.Free(now) == 0 })
 	switch {
 	case int(m.size) <= max(c.inHandlers, s.Running):
 	case m.state.Held != 0:
 		s.Cause = m.state.Held
-	case canStart && isThrottled:
+	case canStart && throttle >= 0:
 		s.Cause, until = RateLimited, m.nextStart(true)
+		s.Limit = Quota{N: x.windows[throttle].N, Per: x.windows[throttle].Per}.String()
 	case canStart && s.Running >= int(m.maxWorkers):
 		s.Cause = BusyWorkers
 	case c.parkHolds:
 		s.Cause, s.Key = ParkedKey, c.parkedKey
+	case c.heldAt != nil:
+		until = describeHeld(&s, c.heldAt, now)
 	case c.retrying > 0:
 		s.Cause, s.Key, until = Retrying, c.retryKey, c.retryAt
 	case len(x.limited) > 0:
 		s.Cause, until = RateLimited, m.nextUnlimited()
 	case m.countReady() > 0 && m.config.BatchSize > 0:
 		s.Cause, until = FillingBatch, m.nextStart(false)
+	case c.debouncing > 0:
+		s.Cause, until = Debouncing, m.heldUntil()
 	case c.delayed > 0:
 		s.Cause, until = Delaying, m.heldUntil()
 	case m.countReady() == 0 && c.runningKey != "":
@@ -106,10 +115,18 @@ func (m *Mailbox[T]) takeCensus() census {
 			c.see(s.rank.seq())
 		}
 	}
-	if m.config.isSerial() && m.config.Levels == 1 && m.ready.line.length > 0 && x.removedReady == 0 {
+	if m.config.isSerial() && m.config.Levels == 1 && m.ready.line.length > 0 && x.removedReady == 0 && !m.hasFlows {
 		see(m.ready.peek()) // the others came after it
 	} else {
-		m.ready.each(see)
+		m.eachReady(see)
+	}
+	if m.hasFlows {
+		for key := range x.flows.heldKeys {
+			turnsOf[T](key.Data.held).each(see)
+			if key.Data.held.waiting > 0 && (c.heldAt == nil || isMoreWaitedFor(key, c.heldAt)) {
+				c.heldAt = key
+			}
+		}
 	}
 	for _, waiting := range x.limited {
 		see(&waiting.slot)
@@ -118,6 +135,8 @@ func (m *Mailbox[T]) takeCensus() census {
 		see(s)
 		switch {
 		case s.isRemoved():
+		case m.hasFlows && s.ticket.flow.burst != nil:
+			c.debouncing++
 		case s.ticket == nil || s.ticket.phase == delayed:
 			c.delayed++
 		default:
@@ -145,6 +164,23 @@ func (m *Mailbox[T]) takeCensus() census {
 		}
 	}
 	return c
+}
+
+// isMoreWaitedFor breaks a tie in the same way each time.
+func isMoreWaitedFor(a, b *flowKey) bool {
+	return cmp.Or(cmp.Compare(a.Data.held.waiting, b.Data.held.waiting), cmp.Compare(a.Name, b.Name)) > 0
+}
+
+// describeHeld returns when the key next has a permit.
+func describeHeld(s *Survey, key *flowKey, now clock.Time) clock.Time {
+	rule := key.Data.held.rule
+	if s.Cause, s.Limit = NoSlot, rule.String(); key.IsRate() {
+		s.Cause = RateLimited
+	}
+	if rule.hasKeys {
+		s.Key = key.Name
+	}
+	return key.NextFree(now)
 }
 
 // sightings is when a mailbox's messages were first seen, so that a send need not read the clock.

@@ -32,6 +32,9 @@ func (m *Mailbox[T]) Sweep() {
 	if m.pending() > 0 || m.more != nil && len(m.more.detached) > 0 {
 		m.settleLeftOver()
 	}
+	if m.hasFlows && m.more.flows.sweeper != nil {
+		m.more.flows.sweeper.Stop()
+	}
 	for m.more != nil && m.more.settling > 0 {
 		m.more.settled.Wait()
 	}

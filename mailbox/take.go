@@ -8,10 +8,12 @@ import (
 
 // next returns the message that is first in line, unless something holds it up.
 func (m *Mailbox[T]) next() *slot[T] {
-	if m.ready.len() == 0 {
-		return nil
+	var s *slot[T]
+	if m.hasFlows {
+		s = m.firstAllowed()
+	} else if m.ready.len() > 0 {
+		s = m.peek(&m.ready)
 	}
-	s := m.peek(&m.ready)
 	switch {
 	case s == nil || m.soloRuns || m.lineHolds > 0 && !s.rank.holdsLine() || s.ticket.runsAlone() && m.running > 0:
 		return nil
@@ -25,6 +27,8 @@ func (m *Mailbox[T]) next() *slot[T] {
 func (m *Mailbox[T]) countReady() int {
 	if m.more == nil {
 		return m.ready.len()
+	} else if m.hasFlows {
+		return m.ready.len() + m.more.flows.turns.length - m.more.removedReady
 	}
 	return m.ready.len() - m.more.removedReady
 }
@@ -59,13 +63,20 @@ func (m *Mailbox[T]) nextStart(flush bool) clock.Time {
 func (m *Mailbox[T]) take(taken []slot[T]) []slot[T] {
 	x := m.more
 	if x == nil || x.windows == nil && m.config.BatchSize == 0 {
-		return m.takeReady(taken, m.next())
+		if s := m.next(); s != nil { // a shared permit may have lapsed since
+			taken = m.takeReady(taken, s)
+		}
+		return taken
 	}
 	now, limit := m.env.Clock.Now(), max(m.config.BatchSize, 1)
 	for i := range x.windows {
 		limit = min(limit, x.windows[i].Free(now))
 	}
-	for s := m.next(); s != nil && len(taken) < limit; s = m.next() {
+	for len(taken) < limit {
+		s := m.next()
+		if s == nil {
+			break
+		}
 		taken = m.takeReady(taken, s)
 	}
 	if m.config.BatchSize > 0 {
@@ -86,8 +97,7 @@ func (m *Mailbox[T]) takeReady(taken []slot[T], first *slot[T]) []slot[T] {
 	taken = slices.Grow(taken, 1)[:len(taken)+1]
 	s := &taken[len(taken)-1]
 	s.set(first)
-	m.ready.drop(first, &m.pools.chunks)
-	m.leaveReady(s.lane)
+	m.dropReady(first, true)
 	m.startRunning(s)
 	return taken
 }
@@ -99,7 +109,7 @@ func (m *Mailbox[T]) fillBatch(taken []slot[T], limit int) []slot[T] {
 		if l == nil || l.active > 1 || head.ticket.runsAlone() {
 			continue
 		}
-		for len(taken) < limit && l.waiting > 0 && !m.firstBehind(l).ticket.runsAlone() {
+		for len(taken) < limit && l.waiting > 0 && !m.firstBehind(l).ticket.runsAlone() && (!m.hasFlows || m.blocker(m.firstBehind(l), false) < 0) {
 			taken = append(taken, m.promote(l))
 			m.startRunning(&taken[len(taken)-1])
 		}
@@ -107,7 +117,7 @@ func (m *Mailbox[T]) fillBatch(taken []slot[T], limit int) []slot[T] {
 	x := m.more
 	if m.countReady() < m.config.BatchSize { // or else the next is full, whatever its age
 		x.flushAt = clock.Never
-		m.ready.each(func(s *slot[T]) {
+		m.eachReady(func(s *slot[T]) {
 			if !s.isRemoved() {
 				x.flushAt = min(x.flushAt, s.at.Add(m.config.BatchWait))
 			}
@@ -122,6 +132,9 @@ func (m *Mailbox[T]) startRunning(s *slot[T]) {
 	s.ticket.enter(running)
 	m.running++
 	m.soloRuns = s.ticket.runsAlone()
+	if m.hasFlows {
+		m.takePermits(s.ticket)
+	}
 	if l := s.lane; l != nil {
 		l.running++
 		if !m.state.IsClosed { // or a handler that is stuck may be reading it
@@ -133,6 +146,9 @@ func (m *Mailbox[T]) startRunning(s *slot[T]) {
 func (m *Mailbox[T]) stopRunning(t *Ticket, l *lane[T]) {
 	m.running--
 	m.soloRuns = m.soloRuns && !t.runsAlone()
+	if m.hasFlows {
+		m.returnPermits(t, true)
+	}
 	if l != nil {
 		l.running--
 	}

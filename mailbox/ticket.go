@@ -38,7 +38,8 @@ type Ticket struct {
 	isSpent    bool // and its message has simply succeeded, so it can serve another
 
 	mailbox    tracker
-	lane       any // a *lane[T]
+	lane       any   // a *lane[T]
+	flow       *flow // if its mailbox has flows
 	dedupKey   keyset.Key
 	waiters    *Waiter        // its sender, and those of its duplicates
 	own        *Waiter        // its sender, while that waits
@@ -61,6 +62,9 @@ type Watcher interface {
 type Carried struct {
 	Deadline    time.Time // of a request; zero for none
 	Accepted    time.Time // elsewhere, from when a Delay counts; zero for now
+	Place       int64     // in its carrier's order; 0 if that does not say
+	HasMore     bool      // its carrier had later messages of its flow key
+	HasWaiter   bool      // a sender waits for it to end
 	IsAwaited   bool      // its sender gets its error, which is then no dead letter
 	IsDurable   bool      // a store or broker has it
 	IsRevocable bool
@@ -94,6 +98,7 @@ const (
 	delayed         // by the Delay behaviour
 	behind          // an earlier message of its key is unfinished
 	ready
+	held // back, by the limit of a key
 	retrying
 	awaitingLimit
 	running
@@ -174,6 +179,7 @@ func (t *Ticket) attempts() int {
 
 func (t *Ticket) hasSinks() bool   { return t != nil && (t.Sink != nil || t.otherSinks != nil) }
 func (t *Ticket) mustBeKept() bool { return t != nil && (t.IsKept || t.hasSinks()) }
+func (t *Ticket) isDurable() bool  { return t != nil && t.Carried != nil && t.Carried.IsDurable }
 func (t *Ticket) runsAlone() bool  { return t != nil && t.Carried != nil && t.Carried.RunsAlone }
 
 // needsReply reports whether a requester counts on it.

@@ -49,7 +49,12 @@ func (t *Ticket) addWaiter(w *Waiter) {
 	if w.isWitness && t.own == w {
 		t.own = nil
 	}
-	w.on, w.ticket, w.next, t.waiters = t.mailbox, t, t.waiters, w
+	w.on = t.mailbox
+	t.linkWaiter(w)
+}
+
+func (t *Ticket) linkWaiter(w *Waiter) {
+	w.ticket, w.next, t.waiters = t, t.waiters, w
 	if w.next != nil {
 		w.next.prev = w
 	}

@@ -107,10 +107,10 @@ func (w *worker[T]) take() bool {
 	if m.hasKeys {
 		m.fetchAhead()
 	}
-	for m.ready.len() > 0 && m.state.isWorking() && m.active <= m.maxWorkers && m.nextStart(m.state.isDraining()) == 0 {
+	for m.hasReady() && m.state.isWorking() && m.active <= m.maxWorkers && m.nextStart(m.state.isDraining()) == 0 {
 		w.taken = m.take(w.taken[:0])
 		m.turn++
-		if t := w.taken[0].ticket; len(w.taken) > 1 || t != nil && (t.IsRequest || t.Owner != nil) {
+		if len(w.taken) != 1 || w.taken[0].ticket.mayBeUnwanted() {
 			w.taken = slices.DeleteFunc(w.taken, m.concludeIfUnwanted)
 		}
 		switch {
@@ -126,6 +126,8 @@ func (w *worker[T]) take() bool {
 	}
 	return false
 }
+
+func (t *Ticket) mayBeUnwanted() bool { return t != nil && (t.IsRequest || t.Owner != nil) }
 
 // concludeIfUnwanted ends a message that nobody has a use for any more.
 func (m *Mailbox[T]) concludeIfUnwanted(s slot[T]) bool {
@@ -146,14 +148,16 @@ func (m *Mailbox[T]) concludeIfUnwanted(s slot[T]) bool {
 func (w *worker[T]) prepare() {
 	m, s := w.mailbox, &w.taken[0]
 	var c *message.Context
+	term := m.runningTerm()
 	switch t := s.ticket; {
 	case t == nil:
 		c = w.newContext(m.state.Actor, s.meta)
-	case t.values == nil && t.Carried == nil && t.History == nil && !m.config.GivesReplies: // the handler has no use for its ticket
+	case t.values == nil && t.Carried == nil && t.History == nil && !m.config.GivesReplies && term == nil: // the handler has no use for its ticket
 		c = w.newContext(m.state.Actor, s.meta)
 		t.hasStarted = true
 	default:
-		c = t.newContext(m.state.Actor, s.meta, m.config.DedupKey == nil, m.env.Clock)
+		c = t.newContext(m.state.Actor, s.meta, !m.config.JoinsMessages(), m.env.Clock)
+		c.EndWith(term)
 	}
 	if m.config.HasEntities {
 		c.Key = &s.lane.Key
@@ -185,6 +189,7 @@ func (w *worker[T]) prepareBatch() {
 		}
 	}
 	c.Details.Of = members
+	c.EndWith(w.mailbox.runningTerm())
 	w.context = c
 }
 
@@ -237,6 +242,9 @@ func (w *worker[T]) leave() {
 	if m.workers == nil {
 		m.hasChanged = true
 		m.releaseSpares()
+		if m.hasFlows {
+			m.trimFlows()
+		}
 	}
 	w.mailbox, w.prev, w.next, w.isDisowned = nil, nil, nil, false
 	m.pools.workers.Put(w)

@@ -37,3 +37,15 @@ func (m *Map[V]) Values(yield func(V) bool) {
 		}
 	}
 }
+
+// Trim gives back the memory of a Map that has lost most of its values.
+func (m *Map[V]) Trim() {
+	const smallest = 1024
+	size := len(m.table.entries)
+	for size > smallest && m.table.count < size/8 {
+		size /= 2
+	}
+	if size < len(m.table.entries) {
+		m.table.resize(size)
+	}
+}

@@ -38,13 +38,8 @@ func (t *table[V]) get(key Key) (value V, ok bool) {
 
 // put reports whether the key is new.
 func (t *table[V]) put(key Key, value V) (isNew bool) {
-	if old := t.entries; t.count >= len(old)*5/8 {
-		t.entries = make([]entry[V], max(2*len(old), 8))
-		for _, e := range old {
-			if e.key.IsSet() {
-				t.entries[t.index(e.key)] = e
-			}
-		}
+	if t.count >= len(t.entries)*5/8 {
+		t.resize(max(2*len(t.entries), 8))
 	}
 	e := &t.entries[t.index(key)]
 	if isNew = !e.key.IsSet(); isNew {
@@ -52,6 +47,16 @@ func (t *table[V]) put(key Key, value V) (isNew bool) {
 	}
 	e.key, e.value = key, value
 	return isNew
+}
+
+func (t *table[V]) resize(size int) {
+	old := t.entries
+	t.entries = make([]entry[V], size)
+	for _, e := range old {
+		if e.key.IsSet() {
+			t.entries[t.index(e.key)] = e
+		}
+	}
 }
 
 // remove closes the gap with the entries that had to pass it.

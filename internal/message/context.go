@@ -68,6 +68,7 @@ type Details struct {
 	Of       any
 	Values   context.Context // of a sender that waits
 	Deadline time.Time
+	Term     *Term // of the shared permits under which it runs; it is then cancellable, and ends with that
 	own      Cancellation
 	answer   answer
 
@@ -176,6 +177,22 @@ func (c *Context) Cancel() {
 
 func (c *Context) isCancellable() bool { return c.Details != nil && c.Details.IsCancellable }
 
+// EndWith gives a new Context its Term, unless that is nil.
+func (c *Context) EndWith(term *Term) {
+	if term != nil {
+		c.Details.Term, c.Details.IsCancellable = term, true
+	}
+}
+
+// HasLapsed reports whether other nodes may be using the permits under which c runs. It cancels c first if so.
+func (c *Context) HasLapsed() bool {
+	if c.Details == nil || c.Details.Term == nil || !c.Details.Term.IsOver() {
+		return false
+	}
+	c.Cancel()
+	return true
+}
+
 // Deadline implements context.Context.
 func (c *Context) Deadline() (time.Time, bool) {
 	if c.Details == nil {
@@ -187,12 +204,13 @@ func (c *Context) Deadline() (time.Time, bool) {
 // Done implements context.Context.
 func (c *Context) Done() <-chan struct{} {
 	c.Actor.IsCancelled()
+	c.HasLapsed()
 	return c.standard().Done()
 }
 
 // Err implements context.Context.
 func (c *Context) Err() error {
-	if c.Actor.IsCancelled() || c.isCancellable() && (c.Details.own.IsCancelled() || hasPassed(c.Deadline())) {
+	if c.Actor.IsCancelled() || c.isCancellable() && (c.Details.own.IsCancelled() || c.HasLapsed() || hasPassed(c.Deadline())) {
 		return c.standard().Err()
 	}
 	return nil

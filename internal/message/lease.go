@@ -34,6 +34,9 @@ func (t *Term) Renew(until time.Time) bool {
 // End makes it over now.
 func (t *Term) End() { t.length.Store(0) }
 
+// Left returns how long it lasts unless it is renewed.
+func (t *Term) Left() time.Duration { return time.Duration(t.length.Load()) - time.Since(t.start) }
+
 // IsOver reports whether another process may have taken over.
 func (t *Term) IsOver() bool {
 	for {

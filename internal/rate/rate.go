@@ -62,3 +62,15 @@ func (w *Window) GiveBack(taken clock.Time) {
 		w.expiries = slices.Delete(w.expiries, end-1, end)
 	}
 }
+
+// Len returns how many starts it remembers, some of which may have expired.
+func (w *Window) Len() int { return len(w.expiries) }
+
+// Expiries returns when each start of the last period expires, the earliest first.
+func (w *Window) Expiries(now clock.Time) []clock.Time {
+	w.Free(now)
+	return w.expiries
+}
+
+// Forget drops the n earliest starts.
+func (w *Window) Forget(n int) { w.expiries = w.expiries[n:] }

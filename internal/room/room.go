@@ -30,7 +30,7 @@ type Space interface {
 // Sender is one that waits.
 type Sender[W any] struct {
 	Who W
-	Key string
+	Key string // whose share it lacks; Admit may change it
 	// Admit accepts or refuses its message, or else says what it must wait for.
 	Admit func() (Shortage, error)
 
@@ -56,6 +56,9 @@ func (l *Line[W]) at(e *list.Element) *Sender[W] { return e.Value.(*Sender[W]) }
 
 // IsEmpty reports whether nobody waits.
 func (l *Line[W]) IsEmpty() bool { return l.forRoom.Len() == 0 && len(l.byKey) == 0 }
+
+// HasKeys reports whether any sender waits for its key's share.
+func (l *Line[W]) HasKeys() bool { return len(l.byKey) > 0 }
 
 // IsAhead reports whether others have waited longer for room than the sender who asks.
 func (l *Line[W]) IsAhead() bool { return l.admitting == nil && l.forRoom.Len() > 0 }

@@ -175,6 +175,7 @@ func (a *Actor) GroupName() string {
 // Ended implements [process.Receiver]. An actor that stops with the system stays on
 // its route, so that the Publish of a late stop hook fails, and is not lost.
 func (a *Actor) Ended() {
+	a.stopSharing()
 	if a.kind != Spawned {
 		if !a.process.IsLeaving() {
 			return

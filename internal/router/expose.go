@@ -112,7 +112,7 @@ func (a *Actor) wireTypes() (map[transport.Transport][]*registry.Wire, error) {
 		// A cluster tells a sender an entity's key, but a store or broker cannot.
 		needsKey := !a.kind.isStateful() && (box.OrderKey != nil || box.DedupKey != nil) || a.kind == Entities && w.Settings != nil && w.Settings.Via != nil
 		problems = append(problems, cmp.Or(w.Lossy, w.ClaimName()), sentinel.Require(!needsKey || w.Settings != nil && w.Settings.Key != nil,
-			"it orders or dedups by key, which other nodes must follow; Register %v with a Key first, or make it Local()", t.Go))
+			"it orders or dedups by key, which other nodes must follow; Register %v with a Key first, or make it Local()", t.Go), a.checkFlow(via, w))
 	}
 	if len(types) == 0 {
 		return nil, nil
@@ -154,13 +154,17 @@ func (a *Actor) checkExposure() error {
 		})
 		a.exposure.Store(x)
 	}
+	a.awaitSharing(types != nil)
 	return err
 }
 
 // expose listens for the actor on its transports, or updates its types there.
 func (a *Actor) expose(ctx context.Context) error {
-	if types, err := a.wireTypes(); err != nil || types == nil && a.exposure.Load() == nil {
+	if types, err := a.wireTypes(); err != nil {
 		return err
+	} else if types == nil && a.exposure.Load() == nil {
+		a.shareLimits(ctx, nil)
+		return nil
 	}
 	a.exposure.CompareAndSwap(nil, newExposure())
 	x := a.exposure.Load()
@@ -169,6 +173,8 @@ func (a *Actor) expose(ctx context.Context) error {
 	if err != nil || a.process.IsStopping() {
 		return err
 	}
+	a.shareLimits(ctx, types)       // first, so that no message from elsewhere starts under local ones
+	defer a.shareLimits(ctx, types) // and again, since a store's come with its listener
 	transports := slices.Collect(maps.Keys(types))
 	for via := range a.endpoints().listeners {
 		if !slices.Contains(transports, via) { // it must hear that it has none left
@@ -202,7 +208,8 @@ func (a *Actor) listenOn(ctx context.Context, x *exposure, via transport.Transpo
 		listener, err = via.Listen(ctx, transport.Endpoint{
 			Name: a.Name(), Kind: a.endpointKind(), Types: names, Keyed: a.kind == Entities, Topics: a.spec.Topics, Prefetch: a.spec.Prefetch,
 			General: a.route.isInterface, Narrowed: a.spec.Only != nil, Accepts: a.accepts,
-			AtOnce: min(min(max(box.Workers, 1), 1<<20)*min(max(box.BatchSize, 1), 1<<20), box.Capacity), Delayed: box.Delay > 0,
+			AtOnce: box.AtOnce(), Delayed: box.Delay > 0,
+			Flow:         transport.Flow{HasKeys: box.HasFlowKeys(), Debounces: box.DebounceKey != nil, Capacity: box.Capacity},
 			NoDuplicates: box.DedupKey != nil && box.Remember == 0,
 		}, a)
 	}

@@ -35,10 +35,11 @@ func (a *Actor) newFollowed(m *transport.Message, w *registry.Wire, receipt tran
 	f.Ticket.Sink, f.Carried, f.IsRequest = f, &f.carried, m.Want == transport.Reply
 	f.carried = mailbox.Carried{
 		Accepted: m.Accepted, RunsAlone: m.Crashes > 0, IsDurable: m.Durable, IsRevocable: m.Durable, Askers: m.Askers,
+		Place: m.Place, HasMore: m.HasMore, HasWaiter: m.Want != transport.Nothing,
 		IsAwaited:   m.Want != transport.Nothing && m.Want != transport.Settlement,
 		IsUnordered: m.Durable && m.Key == "", // a store or broker orders only by key
 	}
-	if a.spec.Mailbox.DedupKey == nil { // or a duplicate could move it
+	if !a.spec.Mailbox.JoinsMessages() { // or another sender could move it
 		f.carried.Deadline = m.Deadline
 	}
 	if m.Attempts > 0 || m.Durable { // a requester wants its error, and not minutes of retries
@@ -114,6 +115,19 @@ func (f *followed) encodeReply(o message.Outcome, buffer *[]byte) (*transport.Pa
 
 func (f *followed) Defer(ctx context.Context, until time.Time, attempts int) (bool, error) {
 	return f.receipt.Defer(ctx, until, attempts)
+}
+
+// HoldBack and Resume pass on that the message waits for its key.
+func (f *followed) HoldBack(key string) {
+	if r, ok := f.receipt.(transport.FlowReceipt); ok {
+		r.HoldBack(key)
+	}
+}
+
+func (f *followed) Resume() {
+	if r, ok := f.receipt.(transport.FlowReceipt); ok {
+		r.Resume()
+	}
 }
 
 func (f *followed) Release(ctx context.Context) error { return f.receipt.Release(ctx) }

@@ -66,7 +66,7 @@ func (s *System) ForwardCopy(ctx context.Context, to transport.Address, m *trans
 		return err
 	} else if err := send.findKey(nil, m.Value); err != nil {
 		return err
-	} else if err := send.findFlowKey(m.Value); err != nil {
+	} else if err := send.findFlowKey(nil, m.Value); err != nil {
 		return err
 	}
 	var legs []leg

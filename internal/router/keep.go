@@ -38,7 +38,7 @@ func (s *System) prepare(ctx context.Context, msg any, opts []SendOption, keep K
 		return err
 	} else if err = send.findKey(send.route.Targets().Handlers, msg); err != nil {
 		return err
-	} else if err = send.findFlowKey(msg); err != nil {
+	} else if err = send.findFlowKey(nil, msg); err != nil {
 		return err
 	}
 	to := transport.Address{Node: send.address.node, Name: send.address.only, Topic: send.address.topic}

@@ -60,7 +60,7 @@ func (s *sending) plan(kind transport.Kind, local []*Actor, msg any, legs []leg)
 	if err := s.findKey(local, msg); err != nil {
 		return nil, nil, err
 	}
-	if err := s.findFlowKey(msg); err != nil {
+	if err := s.findFlowKey(local, msg); err != nil {
 		return nil, nil, err
 	}
 	if s.address.node != "" || s.address.topic != "" {
@@ -101,11 +101,17 @@ func (s *sending) findKey(local []*Actor, msg any) (err error) {
 	return nil
 }
 
-// findFlowKey gives the message the flow key of its type.
-func (s *sending) findFlowKey(msg any) (err error) {
+// findFlowKey gives the message the flow key of its type or else, for a cluster's window, that of an actor which takes it here.
+func (s *sending) findFlowKey(local []*Actor, msg any) (err error) {
 	s.flowKey = ""
 	if settings := s.route.Settings(); settings != nil && settings.FlowKey != nil {
 		err = guard.Call(func() error { s.flowKey = settings.FlowKey(msg); return nil })
+	} else if s.via != nil {
+		for _, a := range local {
+			if s.flowKey == "" && a.spec.Mailbox.HasFlowKeys() {
+				err = guard.Call(func() error { s.flowKey = a.Mailbox().FlowKey(msg); return nil })
+			}
+		}
 	}
 	if err != nil {
 		return fmt.Errorf("mailroom: the flow key function of %v failed: %w", s.route.Go, err)

@@ -70,9 +70,10 @@ func newSpec[T any](kind Kind, opts []ActorOption) (*Spec, error) {
 	var policyErr error
 	sp.Process.Supervisor, policyErr = supervisor.New[T](sp.Policies...)
 	require := sentinel.Require
-	return sp, errors.Join(mailbox.Check[T](box), policyErr,
+	boxErr := mailbox.Check[T](box)
+	return sp, errors.Join(boxErr, policyErr,
 		require(kind != Spawned || box.Workers == 0,
-			"Concurrent: a stateful actor's state has one owner; use Entities for one actor per key, or Subscribe"),
+			"Concurrent or ConcurrentBy: a stateful actor's state has one owner; use Entities for one actor per key, or Subscribe"),
 		require(kind != Responder || box.Remember == 0,
 			"Distinct: a remembered key has no reply to give; use NoDuplicates"),
 		require(kind == Subscription || !sp.IsOnEveryNode, "EveryNode: only a subscription can be on every node"),

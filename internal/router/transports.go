@@ -120,10 +120,10 @@ func (s *System) Connect(ctx context.Context, t transport.Transport) error {
 }
 
 // Disconnect undoes Connect. The transport must have stopped delivering.
-// If there is a cause, the Entities whose keys it gave out are stopped for that, since other nodes run them.
+// If there is a cause, the actors whose keys or permits it gave out are stopped for that, since other nodes have those.
 func (s *System) Disconnect(t transport.Transport, cause error) {
 	for _, a := range s.Actors() {
-		if cause != nil && a.isShared() && a.endpoints().listeners[t] != nil {
+		if cause != nil && (a.isShared() && a.endpoints().listeners[t] != nil || a.sharesThrough(t)) {
 			a.process.Halt(cause)
 		}
 	}
@@ -131,7 +131,9 @@ func (s *System) Disconnect(t transport.Transport, cause error) {
 		s.cluster.CompareAndSwap(m, nil)
 	}
 	for _, a := range s.Actors() {
-		a.forgetTransport(t)
+		if a.forgetTransport(t); cause == nil && a.sharesThrough(t) {
+			a.stopSharing()
+		}
 	}
 }
 

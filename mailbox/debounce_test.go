@@ -1,0 +1,96 @@
+package mailbox_test
+
+import (
+	"context"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/mailroom/mailroom/actors"
+	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/mailbox"
+)
+
+func TestAKeysNewestMessageRunsOnceItIsQuiet(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := l.subscribe(sys, mailbox.Debounce(prefix, time.Second, time.Minute), mailbox.Capacity(2), mailbox.WhenFull(mailbox.Reject))
+		tell(t, ref, "a1", "b1")
+		pass(500 * time.Millisecond)
+		tell(t, ref, "a2", "a3") // which need no room
+		check.Equal(t, check.Must(sys.Actor("flow")).Waiting, actors.WaitDebounce)
+		pass(time.Minute)
+		check.Equal(t, l.String(), "b1@1s a3@1.5s")
+		check.Equal(t, ref.Stats(), actors.Stats{Accepted: 4, Handled: 2, Dropped: 2})
+	})
+}
+
+func TestAKeyThatIsNeverQuietRunsAtMostSoLongAfterItsFirst(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := l.subscribe(sys, mailbox.Debounce(prefix, time.Second, 2*time.Second))
+		for i := range 7 {
+			tell(t, ref, "a"+strconv.Itoa(i))
+			pass(600 * time.Millisecond)
+		}
+		pass(time.Minute)
+		check.Equal(t, l.String(), "a3@2s a6@4.4s")
+	})
+}
+
+func TestTheSendersOfReplacedMessagesShareTheOutcome(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		ref := check.Must(actors.Respond(sys, "flow", func(_ context.Context, msg string) (string, error) {
+			if msg == "b3" {
+				return "", errBoom
+			}
+			return "saw " + msg, nil
+		}, actors.WithMailbox(mailbox.Debounce(prefix, time.Second, time.Minute))))
+		var senders sync.WaitGroup
+		for _, msg := range []string{"a1", "a2", "a3"} {
+			senders.Go(func() { check.Equal(t, check.Must(actors.Ask[string](bg, ref, msg)), "saw a3") })
+			pass(0)
+		}
+		for _, msg := range []string{"b1", "b2", "b3"} {
+			senders.Go(func() { check.Is(t, ref.Tell(bg, msg, actors.Confirm()), errBoom) })
+			pass(0)
+		}
+		senders.Wait()
+	})
+}
+
+func TestARequestThatIsGivenUpStillRunsForTheMessageThatItReplaced(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := check.Must(actors.Respond(sys, "flow", func(ctx context.Context, msg string) (string, error) {
+			return "", l.handle(ctx, msg)
+		}, actors.WithMailbox(mailbox.Debounce(prefix, time.Second, time.Minute))))
+		tell(t, ref, "a1")
+		check.Is(t, check.Err(actors.Ask[string](within(t, time.Millisecond), ref, "a2")), context.DeadlineExceeded)
+		pass(time.Minute)
+		check.Equal(t, l.String(), "a2@1s")
+	})
+}
+
+func TestAMessageForLaterIsDebouncedWhenItIsDue(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := l.subscribe(sys, mailbox.Debounce(prefix, time.Second, time.Minute))
+		check.OK(t, ref.Tell(bg, "a2", actors.After(500*time.Millisecond)))
+		check.OK(t, ref.Tell(bg, "a3", actors.After(5*time.Second)))
+		tell(t, ref, "a1")
+		pass(time.Minute)
+		check.Equal(t, l.String(), "a2@1.5s a3@6s")
+	})
+}
+
+func TestAStopRunsWhatIsBeingDebounced(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := l.subscribe(sys, mailbox.Debounce(prefix, time.Hour, mailbox.Forever))
+		tell(t, ref, "a1", "a2")
+		check.OK(t, ref.Stop(within(t, time.Second)))
+		check.Equal(t, l.String(), "a2@0s")
+	})
+}

@@ -1,0 +1,310 @@
+package mailbox
+
+import (
+	"container/heap"
+	"slices"
+
+	"github.com/mailroom/mailroom/internal/clock"
+)
+
+// A message starts only if every one of its keys has a permit, and then takes them all. Otherwise it is held back at
+// a key that has none. When that has some again, as many messages are woken: they become ready, and are asked afresh.
+// So a message that waits holds no permit, and limits cannot deadlock.
+
+// heldBack is the messages that wait for one key.
+type heldBack struct {
+	turns   any // a *turns[T]
+	rule    *rule
+	waiting int
+	woken   int // and have yet to start or be held back again
+	timerAt clock.Time
+}
+
+func turnsOf[T any](h *heldBack) *turns[T] { return h.turns.(*turns[T]) } //nolint:forcetypeassert // holdBack has made it
+
+// watchedSink is a Sink that hears when its message waits for its key. It is called with the lock held.
+type watchedSink interface {
+	HoldBack(key string)
+	Resume()
+}
+
+// blocker returns the rule that keeps a message from starting, or -1. Those that wait for a key already go before
+// one that has not been woken, unless it is more urgent. With onlyQueues, it asks only that.
+func (m *Mailbox[T]) blocker(s *slot[T], onlyQueues bool) int {
+	f := s.ticket.flow
+	for i, key := range f.keys {
+		if key == nil || m.more.flows.rules[i].isFair {
+			continue
+		}
+		h := key.Data.held
+		isBehind := h != nil && h.waiting > 0 && !f.isWoken && s.level() > 0 && turnsOf[T](h).first().level <= s.level()
+		if isBehind || !onlyQueues && !key.IsFree(m.env.Clock) {
+			if f.isExempt = s.hasMoved(); !f.isExempt {
+				return i
+			}
+			break
+		}
+	}
+	return -1
+}
+
+// firstAllowed returns the first ready message that has its permits, and holds back those before it.
+func (m *Mailbox[T]) firstAllowed() *slot[T] {
+	if len(m.more.flows.timers) > 0 {
+		m.wakeDueKeys()
+	}
+	for {
+		first := m.firstReady()
+		if first == nil {
+			return nil
+		}
+		rule := m.blocker(first, false)
+		if rule < 0 {
+			return first
+		}
+		s := *first
+		m.dropReady(first, false)
+		m.holdBack(&s, rule)
+	}
+}
+
+func (m *Mailbox[T]) holdBack(s *slot[T], rule int) {
+	all, t, f := m.more.flows, s.ticket, s.ticket.flow
+	m.stopWaiting(t, f)
+	key := f.keys[rule]
+	h := key.Data.held
+	if h == nil {
+		h = &heldBack{turns: new(turns[T]), rule: all.rules[rule]}
+		key.Data.held, all.heldKeys[key] = h, struct{}{}
+		key.Keep()
+	}
+	f.heldBy = rule + 1
+	t.enter(held)
+	m.pushTurn(turnsOf[T](h), s)
+	m.countWaiting(t, key, 1)
+	for i, other := range f.keys {
+		if other != nil && h.rule.IsShared {
+			other.Want(i != rule)
+		}
+	}
+	m.wakeKey(key)
+}
+
+// countWaiting counts a message that waits for a key, or with -1 no longer does.
+func (m *Mailbox[T]) countWaiting(t *Ticket, key *flowKey, n int) {
+	h := key.Data.held
+	h.waiting += n
+	if !t.isDurable() {
+		m.more.flows.heldBackInMemory += n
+	}
+	if sink, ok := t.Sink.(watchedSink); ok && h.rule.hasKeys && n > 0 {
+		sink.HoldBack(key.Name)
+	} else if ok && h.rule.hasKeys {
+		sink.Resume()
+	}
+}
+
+// stopWaiting is for a message that may be held back or woken, and now starts, ends or waits for another key.
+func (m *Mailbox[T]) stopWaiting(t *Ticket, f *flow) {
+	if f.heldBy == 0 {
+		return
+	}
+	key := f.keys[f.heldBy-1]
+	if f.isWoken {
+		key.Data.held.woken--
+	} else {
+		m.countWaiting(t, key, -1)
+	}
+	f.heldBy, f.isWoken = 0, false
+	m.wakeKey(key)
+}
+
+// wakeKey wakes as many messages as a key has permits for, and has itself called when time frees another.
+func (m *Mailbox[T]) wakeKey(key *flowKey) {
+	all, h := m.more.flows, key.Data.held
+	if h == nil || m.state.IsClosed {
+		return
+	}
+	if h.waiting > 0 {
+		now := m.env.Clock.Now()
+		// The woken ones cannot start while another holds up a serial mailbox, so that one does not wait for them.
+		for free := key.Free(now); free > 0 && h.waiting > 0; {
+			first := m.peekTurn(turnsOf[T](h))
+			if free <= h.woken && first.level() > 0 {
+				break
+			}
+			s := *first
+			m.dropTurn(turnsOf[T](h), first, true)
+			m.wakeMessage(&s, key)
+		}
+		if at := key.NextFree(now); h.waiting > 0 && at != clock.Never && (h.timerAt == 0 || at < h.timerAt) {
+			h.timerAt, m.hasWaits = max(at, 1), true
+			key.Keep()
+			heap.Push(&all.timers, keyTimer{h.timerAt, key})
+		}
+	}
+	if h.waiting+h.woken == 0 {
+		m.peekTurn(turnsOf[T](h)) // which drops the slots that are left
+		key.Data.held = nil
+		delete(all.heldKeys, key)
+		m.leaveKey(key)
+	}
+}
+
+func (m *Mailbox[T]) wakeMessage(s *slot[T], key *flowKey) {
+	m.countWaiting(s.ticket, key, -1)
+	key.Data.held.woken++
+	s.ticket.flow.isWoken = true
+	m.makeReady(s, false)
+}
+
+func (m *Mailbox[T]) wakeDueKeys() {
+	for timers, now := &m.more.flows.timers, m.env.Clock.Now(); len(*timers) > 0 && (*timers)[0].at <= now; {
+		due := (*timers)[0]
+		heap.Pop(timers)
+		if h := due.key.Data.held; h != nil && h.timerAt == due.at {
+			h.timerAt = 0
+			m.sweepIfFull(h.rule, now)
+			m.wakeKey(due.key)
+		}
+		m.leaveKey(due.key)
+	}
+}
+
+// sweepIfFull makes room for new keys, if they are waiting for that.
+func (m *Mailbox[T]) sweepIfFull(r *rule, now clock.Time) {
+	if r.table.IsFull() {
+		r.table.Sweep(now)
+	}
+}
+
+// nextKeyWake returns when wakeDueKeys next has something to do.
+func (f *flows[T]) nextKeyWake() clock.Time {
+	if f == nil || len(f.timers) == 0 {
+		return clock.Never
+	}
+	return f.timers[0].at
+}
+
+// nextPermit returns when a message that a drain waits for may have its permit. Another node may free one at any time.
+func (m *Mailbox[T]) nextPermit() clock.Time {
+	switch {
+	case !m.hasFlows || m.more.flows.heldBackInMemory == 0:
+		return clock.Never
+	case m.more.flows.sharer.IsSharing():
+		return 0
+	}
+	return m.more.flows.nextKeyWake()
+}
+
+func (m *Mailbox[T]) takePermits(t *Ticket) {
+	f := t.flow
+	f.tookAt, f.hasPermits = 0, !f.isExempt && !m.state.IsClosed
+	for i, key := range f.keys {
+		if key == nil || !f.hasPermits || m.more.flows.rules[i].isFair {
+			continue
+		} else if key.IsRate() && f.tookAt == 0 {
+			f.tookAt = m.env.Clock.Now()
+		}
+		key.Take(f.tookAt)
+	}
+	m.stopWaiting(t, f)
+}
+
+// returnPermits is called when a message stops running. One that has not run after all gives back those of its rates too.
+func (m *Mailbox[T]) returnPermits(t *Ticket, hasRun bool) {
+	f := t.flow
+	if !f.hasPermits {
+		return
+	}
+	f.hasPermits = false
+	for i, key := range f.keys {
+		if key == nil || m.more.flows.rules[i].isFair {
+			continue
+		} else if !hasRun {
+			key.GiveBack(f.tookAt)
+		}
+		if key.Finish() || !hasRun {
+			m.wakeKey(key)
+		}
+	}
+}
+
+// keepsLaneOrder is for a member of a batch that comes back for a retry. Its flow keys may differ from the other
+// members', so all but the earliest go back behind that. It reports false if s has, and may make s that earliest.
+func (m *Mailbox[T]) keepsLaneOrder(s *slot[T]) bool {
+	l := s.lane
+	if l == nil || l.active == 1 && (l.waiting == 0 || s.rank.seq() < m.firstBehind(l).rank.seq()) {
+		return true
+	}
+	at := &l.head
+	for *at != nil && (*at).rank.seq() < s.rank.seq() {
+		at = &(*at).next
+	}
+	*at = &link[T]{slot: *s, next: *at}
+	if (*at).next == nil {
+		l.tail = *at
+	}
+	s.ticket.enter(behind)
+	l.waiting++
+	if l.active--; l.active > 0 {
+		return false
+	}
+	*s = m.promote(l)
+	return true
+}
+
+// wakeMoved wakes the messages whose entities have moved, so that they go back at once.
+func (m *Mailbox[T]) wakeMoved() {
+	for key := range m.more.flows.heldKeys {
+		var moved []slot[T]
+		m.filterTurns(turnsOf[T](key.Data.held), func(s *slot[T]) bool {
+			hasMoved := !s.isRemoved() && s.hasMoved()
+			if hasMoved {
+				moved = append(moved, *s)
+			}
+			return !hasMoved
+		})
+		for i := range moved {
+			m.wakeMessage(&moved[i], key)
+		}
+	}
+}
+
+// holdersOf returns the running messages that have the permits for which a message waits, if only they can free one.
+func (m *Mailbox[T]) holdersOf(t *Ticket) (holders []*worker[T]) {
+	f := t.flow
+	rule := f.heldBy - 1
+	if key := f.keys[rule]; key.IsRate() || key.Running() < key.Limit() {
+		return nil
+	}
+	hasPermit := func(s slot[T]) bool {
+		other := s.ticket.flow
+		return other != nil && other.keys[rule] == f.keys[rule]
+	}
+	for w := m.workers; w != nil; w = w.next {
+		if slices.ContainsFunc(w.taken, hasPermit) {
+			holders = append(holders, w)
+		}
+	}
+	return holders
+}
+
+type keyTimer struct {
+	at  clock.Time
+	key *flowKey
+}
+
+// keyTimers is a heap.
+type keyTimers []keyTimer
+
+func (h keyTimers) Len() int           { return len(h) }
+func (h keyTimers) Less(i, j int) bool { return h[i].at < h[j].at }
+func (h keyTimers) Swap(i, j int)      { h[i], h[j] = h[j], h[i] }
+func (h *keyTimers) Push(x any)        { *h = append(*h, x.(keyTimer)) } //nolint:forcetypeassert // it holds nothing else
+
+func (h *keyTimers) Pop() any {
+	last := len(*h) - 1
+	(*h)[last], *h = keyTimer{}, (*h)[:last]
+	return nil
+}
