@@ -13,6 +13,7 @@ import (
 
 // ErrNoMajority says that a node is cut off from most of its cluster, and so runs no entities
 // and reaches none. Requests and confirmed sends to entities fail with it, and other messages wait.
+// Nor does it start any message under a shared limit.
 var ErrNoMajority = errors.New("mailroom: this node is cut off from most of its cluster")
 
 func (n *Node) errNoMajority() error {
@@ -37,12 +38,15 @@ func (n *Node) health() error {
 	defer n.mu.Unlock()
 	if n.err != nil {
 		return n.err
-	} else if n.isOutnumbered && len(n.routes.entities) > 0 {
+	} else if n.isOutnumbered && (len(n.routes.entities) > 0 || n.sharing.hasBoards) {
 		return n.errNoMajority()
 	}
 	problems := slices.Clone(n.rejections)
 	if names := n.uninformed(n.table.unheard); names != "" {
 		problems = append(problems, fmt.Errorf("mailroom: %s cannot be reached, and may not know all that this node subscribes to", names))
+	}
+	if names := n.silentOnPosts(); names != "" {
+		problems = append(problems, fmt.Errorf("mailroom: this node gets no more permits of a shared limit until it hears from %s", names))
 	}
 	for g := range n.routes.waiting {
 		for ks := range g.waiting {

@@ -108,7 +108,8 @@ func (n *Node) abandonAll() {
 }
 
 // leave makes sure that peers have every result before it says goodbye, since
-// they would take a missing one for a loss, and send that message again.
+// they would take a missing one for a loss, and send that message again. They must
+// have its last posts too, or all the permits that it held would count as spent.
 func (n *Node) leave() {
 	n.leaveOnce.Do(func() {
 		const limit = 2 * time.Second
@@ -116,7 +117,7 @@ func (n *Node) leave() {
 		n.await(context.Background(), limit, func() bool {
 			done := true
 			for _, p := range n.peers {
-				if p.in != nil && !p.in.HasDelivered() {
+				if p.in != nil && !p.in.HasDelivered() || p.isGranting && !p.isDown && n.lacksPosts(p.id, n.sharing.tally.Version()) {
 					done = false
 				}
 			}

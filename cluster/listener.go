@@ -8,7 +8,7 @@ import (
 	"github.com/mailroom/mailroom/transport"
 )
 
-// carrier is a Node as its system sees it: a transport.Transport and Directory.
+// carrier is a Node as its system sees it: a transport.Transport and Directory, and permits.Boards.
 type carrier Node
 
 // listener is one of this node's endpoints.

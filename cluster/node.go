@@ -21,6 +21,7 @@ import (
 	"github.com/mailroom/mailroom/cluster/internal/roster"
 	"github.com/mailroom/mailroom/cluster/internal/session"
 	"github.com/mailroom/mailroom/cluster/internal/shards"
+	"github.com/mailroom/mailroom/cluster/internal/tally"
 	"github.com/mailroom/mailroom/internal/clock"
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/inspect"
@@ -66,6 +67,7 @@ type Node struct {
 	// Ownership:
 	roster        *roster.Roster
 	claims        claims
+	sharing       sharing
 	isOutnumbered bool
 
 	// Routing:
@@ -120,6 +122,7 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 		return nil, err
 	}
 	n.routes, n.roster = newRoutes(n), roster.New(n.net.id, n.Addr(), sys.Name(), cfg.AllSides)
+	n.sharing.tally = tally.New(n.net.id, n.roster)
 	n.self = &peer{id: n.net.id, addr: n.Addr(), name: sys.Name(), labels: cfg.Labels, known: true, needs: map[string]*shards.Bits{}}
 	n.byName[sys.Name()] = n.self
 	if _, port, _ := splitAddr(cfg.Bind, 0); port != 0 || cfg.Advertise != "" { // so others may have it as their seed

@@ -35,12 +35,16 @@ func (n *Node) reconcile() {
 		n.announce(&wire.Table{Needs: n.needsToWire()})
 	}
 	n.stepShards()
+	n.stepSharing()
 	// A node that has just woken has yet to hear from anybody.
 	isAwake := time.Since(n.wokeAt) > 2*roster.PingEvery && time.Since(n.lookedAt) <= roster.PingEvery
 	if isOutnumbered := isAwake && n.roster.IsOutnumbered(); isOutnumbered != n.isOutnumbered {
 		n.isOutnumbered = isOutnumbered
 		if isOutnumbered && len(n.routes.entities) > 0 && !n.self.leaving {
 			n.log(slog.LevelError, "running no entities", "error", n.errNoMajority())
+		}
+		if isOutnumbered && n.sharing.hasBoards && !n.self.leaving {
+			n.log(slog.LevelError, "starting nothing under a shared limit", "error", n.errNoMajority())
 		}
 		n.routesChanged()
 	}

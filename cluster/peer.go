@@ -42,6 +42,8 @@ type peer struct {
 	needs     map[string]*shards.Bits // by the name of an Entities
 	seen      uint64                  // the version of this node's table that it has
 
+	keepsNoPermits bool // its build has no shared limits
+
 	isDown     bool      // the last dial failed
 	refusedAt  time.Time // since when nothing has listened at its address
 	isGranting bool      // its last answer counted this node as a member
@@ -67,6 +69,7 @@ func (n *Node) forget(p *peer) {
 		n.lost[p.addr] = time.Now()
 	}
 	n.dropTable(p)
+	n.sharing.tally.CloseFeed(p.id)
 	p.out.close()
 	if p.in != nil {
 		p.in.close()
@@ -132,6 +135,7 @@ func (n *Node) watch() {
 		}
 		n.reconcile()
 		n.expire(now)
+		n.sharing.tally.Expire()
 		n.giveWay()
 		n.unlockAndMove()
 	}

@@ -104,6 +104,9 @@ func (a *arrivals) Told(c *wire.Control) (answer *wire.Control, err error) {
 		}
 	case c.GetTable() != nil:
 		err = n.applyTable(p, c.GetTable())
+	case c.GetPermits() != nil: // which changes nothing that reconcile looks at
+		n.signal()
+		return nil, n.sharing.tally.Receive(p.id, c.GetPermits())
 	default:
 		p.seen = max(p.seen, c.GetSeen())
 	}

@@ -28,13 +28,14 @@ type sender struct {
 	resumes     bool // it has had a connection
 }
 
-// openSession begins a new one with a peer, which gets this node's whole table.
+// openSession begins a new one with a peer, which gets all that this node knows of shared limits, and then its whole table.
 func (n *Node) openSession(p *peer) {
 	n.sessions++
 	s := &sender{node: n, peer: p, number: n.sessions}
 	s.Outbound = session.NewOutbound(&n.mu, (*answers)(s), &n.buffers)
 	s.ctx, s.cancel = context.WithCancel(n.net.ctx)
 	p.out, p.seen = s, 0
+	n.sharing.tally.OpenFeed(p.id, s.Notify)
 	s.Tell(n.wholeTable())
 	n.net.tasks.Go(s.keepConnected)
 }
@@ -143,6 +144,14 @@ func (a *answers) Answered(pong *wire.Pong) {
 	a.peer.isGranting = pong.GetGranted()
 	a.node.roster.Answered(a.peer.id, pong)
 	a.node.reconcile()
+}
+
+func (a *answers) Notice() (*wire.Control, bool) {
+	news, isDumping := a.node.sharing.tally.Next(a.peer.id)
+	if news == nil {
+		return nil, false
+	}
+	return &wire.Control{Permits: news}, isDumping
 }
 
 func (a *answers) Handled(m *message, count, bytes int) { a.node.handled(m, load{count, bytes}) }

@@ -31,7 +31,7 @@ func (n *Node) stamp(t *wire.Table) *wire.Control {
 }
 
 func (n *Node) wholeTable() *wire.Control {
-	t := &wire.Table{Complete: true, Name: n.self.name, Labels: n.self.labels, Absent: n.routes.absences(), Needs: n.needsToWire()}
+	t := &wire.Table{Complete: true, Name: n.self.name, Labels: n.self.labels, Absent: n.routes.absences(), Needs: n.needsToWire(), KeepsPermits: true}
 	for _, l := range n.table.listeners {
 		if !l.withdrawn {
 			t.Listening = append(t.Listening, l.endpoint)
@@ -62,6 +62,7 @@ func (n *Node) applyTable(p *peer, t *wire.Table) error {
 		}
 		p.known, p.knownAt, p.name, p.labels = true, time.Now(), t.GetName(), t.GetLabels()
 		p.endpoints, p.instances = map[uint64]*wire.Endpoint{}, map[uint64]*instance{}
+		p.keepsNoPermits = !t.GetKeepsPermits()
 		delete(n.lost, p.addr)
 		n.routes.remember(t.GetAbsent())
 	case t.GetComplete():

@@ -91,6 +91,9 @@ func (r *Roster) Epoch() uint64 {
 	return r.clock.now()
 }
 
+// Now returns the time in microseconds, on which the members roughly agree.
+func (r *Roster) Now() int64 { return int64(r.clock.now()) }
+
 // SeeEpoch takes in one of another node.
 func (r *Roster) SeeEpoch(epoch uint64) {
 	if now := r.clock.now(); epoch > now {

@@ -81,6 +81,8 @@ func newSender(spare *Buffers) *sender {
 
 func (*sender) Ping() *wire.Ping    { return &wire.Ping{Round: &wire.Round{Term: 1}} }
 func (*sender) Answered(*wire.Pong) {}
+
+func (*sender) Notice() (*wire.Control, bool) { return nil, false }
 func (*sender) Loaded(uint64, int)  {}
 func (*sender) Caught()             {}
 

@@ -15,6 +15,9 @@ const maxStreams = 8192
 type Sender[M any] interface {
 	Ping() *wire.Ping
 	Answered(*wire.Pong)
+	// Notice returns the next control that need not wait behind messages, or nil. If it
+	// says that more must follow, no message or other control is sent before those.
+	Notice() (c *wire.Control, moreMustFollow bool)
 	// Handled is told of messages with an equal M that have succeeded, and of the size of their records. It must not keep msg.
 	Handled(msg *M, count, bytes int)
 	// Ended is told any other result of a message, and must keep none of its arguments. The node of an error is left empty.
@@ -44,6 +47,9 @@ type Outbound[M comparable] struct {
 	lastReply Kind
 	unsettled unsettled[M]
 
+	hasNotices bool
+	owesTurn   bool // to the backlog, since the last frame was of notices
+
 	waking    atomic.Int32 // senders that have their results, and have yet to run
 	owesWrite atomic.Bool
 }
@@ -53,9 +59,9 @@ type stream struct {
 	kind     *Kind
 }
 
-// NewOutbound returns one that begins with a ping.
+// NewOutbound returns one that begins with a ping, and then its sender's notices.
 func NewOutbound[M comparable](lock sync.Locker, sender Sender[M], spare *Buffers) *Outbound[M] {
-	o := &Outbound[M]{lock: lock, sender: sender, backlog: backlog{spare: spare}, streams: map[stream]uint64{}, owesPing: true}
+	o := &Outbound[M]{lock: lock, sender: sender, backlog: backlog{spare: spare}, streams: map[stream]uint64{}, owesPing: true, hasNotices: true}
 	o.unsettled.spare = spare
 	o.init(spare, o.nextFrame, o.handleFrame)
 	return o
@@ -140,6 +146,12 @@ func (o *Outbound[M]) Ping() {
 	o.poke()
 }
 
+// Notify says that its sender has notices. Their frames take turns with those of the messages.
+func (o *Outbound[M]) Notify() {
+	o.hasNotices = true
+	o.poke()
+}
+
 // Close sends nothing more.
 func (o *Outbound[M]) Close() { o.isClosed = true }
 
@@ -163,10 +175,34 @@ func (o *Outbound[M]) nextFrame() *frame {
 		f.bytes, o.owesPing = appendControl(f.bytes, &wire.Control{Ping: o.sender.Ping()}), false
 		return f
 	}
+	if o.hasNotices && (!o.owesTurn || len(o.backlog.frames) == 0) {
+		if f := o.gatherNotices(); f != nil {
+			return f
+		}
+	}
 	f := o.backlog.take()
 	if f != nil {
-		o.written = f.endTag
+		o.written, o.owesTurn = f.endTag, false
 	}
+	return f
+}
+
+// gatherNotices returns a frame of them, or nil.
+func (o *Outbound[M]) gatherNotices() *frame {
+	var items []byte
+	for len(items) < frameTarget {
+		c, moreMustFollow := o.sender.Notice()
+		if c == nil {
+			o.hasNotices = false
+			break
+		}
+		items, o.owesTurn = appendControl(items, c), !moreMustFollow
+	}
+	if items == nil {
+		return nil
+	}
+	f := o.spare.get(len(items))
+	f.bytes = append(f.bytes, items...)
 	return f
 }
 
