@@ -113,6 +113,10 @@ func (g *group) destination(to *transport.Address, node *peer) []transport.Desti
 		return g.self[:]
 	case g.isEntities && to.Key == "", !g.isEntities && len(g.instances) == 1 && !local.open():
 		return local.listener.here[:] // which refuses it, or drains and still takes it from its own handlers
+	case to.Key == "" && g.debounces(to.FlowKey):
+		if len(g.keyless.held) == 0 && !to.Delayed && g.highest(to.FlowKey, "") == local {
+			return local.listener.here[:]
+		}
 	case to.Key == "":
 		if len(g.keyless.held) == 0 && (len(g.instances) == 1 || !to.Delayed && g.leastLoaded() == local) {
 			return local.listener.here[:]

@@ -18,6 +18,7 @@ type message struct {
 	kind     *session.Kind
 	key      string
 	keyState *keyState // once it is in the window
+	flow     *flow     // the same, if it has a flow key
 	instance *instance // where it was last placed
 	waiter   *waiter   // nil unless its sender waits
 
@@ -29,13 +30,15 @@ type message struct {
 // entry is a message that no session has. It is on the stack, and only borrows its record, unless it must wait; see keep.
 type entry struct {
 	message
-	record session.Record
-	group  *group
+	record  session.Record
+	group   *group
+	flowKey string
 
-	phase   phase
-	isLater bool // it was accepted for later, and is not yet in the window
-	index   int  // in the schedule
-	inLine  *room.Sender[*entry]
+	phase        phase
+	isLater      bool // it was accepted for later, and is not yet in the window
+	index        int  // in the schedule
+	inLine       *room.Sender[*entry]
+	waitsForFlow bool // the share that it last lacked was that of its flow key
 }
 
 type phase uint8
@@ -51,7 +54,7 @@ const (
 // read makes e a new message. It needs the lock.
 func (e *entry) read(g *group, m *transport.Message) {
 	e.group, e.kind, e.key, e.want, e.mayHaveRun = g, g.kindOf(m), m.Key, m.Want, m.Redelivered
-	e.record = session.RecordOf(m, &g.node.scratch)
+	e.record, e.flowKey = session.RecordOf(m, &g.node.scratch), m.FlowKey
 	if m.Want != transport.Nothing {
 		e.waiter = &waiter{group: g, deadline: m.Deadline, timeLimit: m.TimeLimit}
 	}
@@ -60,6 +63,9 @@ func (e *entry) read(g *group, m *transport.Message) {
 // returned makes e a message that has been placed, and now is not.
 func (e *entry) returned(m *message, record session.Record) {
 	e.message, e.record, e.group = *m, record, m.keyState.group
+	if m.flow != nil {
+		e.flowKey = m.flow.key
+	}
 	e.instance.unsettled--
 	e.keyState.leave(1)
 }
@@ -108,7 +114,7 @@ func (n *Node) handled(m *message, l load) {
 	m.instance.unsettled -= l.count
 	m.keyState.leave(l.count)
 	n.ledger.Handled += int64(l.count)
-	g.vacate(m.keyState, l)
+	g.vacate(m, l)
 	g.conclude(m, l.count, transport.Result{}, nil)
 }
 
@@ -123,8 +129,8 @@ func (n *Node) apply(m *message, record session.Record, r *session.Result) {
 		n.settle(e, r.Result)
 		return
 	case r.Ending == session.Moved && r.Key != e.key && (wasAsking || e.key != "") && !e.isRekeyed && g.isEntities:
-		g.vacate(ks, e.load())
-		e.key, e.keyState, e.isRekeyed = r.Key, g.find(r.Key), true
+		g.vacate(&e.message, e.load())
+		e.key, e.keyState, e.flow, e.isRekeyed = r.Key, g.find(r.Key), g.flows.find(e.flowKey), true
 		g.rekeyed++
 		g.occupy(e)
 	default:
@@ -213,9 +219,10 @@ func (g *group) address(typ string) transport.Address {
 func (n *Node) finish(e *entry, result transport.Result, err error) {
 	if e.isLater {
 		n.later.count--
+		e.group.flows.forgetDue(e)
 		n.signal()
 	} else {
-		e.group.vacate(e.keyState, e.load())
+		e.group.vacate(&e.message, e.load())
 	}
 	e.group.conclude(&e.message, 1, result, err)
 }

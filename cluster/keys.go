@@ -19,6 +19,7 @@ type keyState struct {
 	key   string
 	hash  keyset.Key
 	load  load
+	flow  *flow // of its last message that had one; it may have ended since
 
 	placed      int // with a session, or in a mailbox of this node
 	at          *instance
@@ -90,7 +91,7 @@ func (ks *keyState) leave(count int) {
 // place gives a message to a session. It reports false if the message must be held.
 func (ks *keyState) place(e *entry) bool {
 	g := ks.group
-	inst, claim := g.pick(e.key, e.kind.Type)
+	inst, claim := g.pick(e.key, e.flowKey, e.kind.Type)
 	if inst == nil || !ks.goTo(inst, claim) {
 		return false
 	}

@@ -34,7 +34,7 @@ func (c *carrier) Listen(ctx context.Context, e transport.Endpoint, consumer tra
 	}
 	t.lastID++
 	l := &listener{node: n, consumer: consumer, withdrawn: n.self.leaving, here: [1]transport.Destination{{Here: consumer}}}
-	l.endpoint = &wire.Endpoint{Id: t.lastID, Name: e.Name, Kind: uint32(e.Kind), Keyed: e.Keyed}
+	l.endpoint = &wire.Endpoint{Id: t.lastID, Name: e.Name, Kind: uint32(e.Kind), Keyed: e.Keyed, Debounces: e.Flow.Debounces}
 	l.instance = newInstance(n.self, l.endpoint)
 	l.instance.listener, t.listeners[t.lastID] = l, l
 	if e.Keyed {
@@ -63,7 +63,7 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 
 func (l *listener) setTypes(ctx context.Context, types []string) {
 	n, old := l.node, l.endpoint
-	l.endpoint = &wire.Endpoint{Id: old.GetId(), Name: old.GetName(), Kind: old.GetKind(), Keyed: old.GetKeyed(), Types: types}
+	l.endpoint = &wire.Endpoint{Id: old.GetId(), Name: old.GetName(), Kind: old.GetKind(), Keyed: old.GetKeyed(), Debounces: old.GetDebounces(), Types: types}
 	n.routes.setTypes(l.instance, types, true)
 	if l.withdrawn {
 		return

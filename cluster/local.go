@@ -22,7 +22,7 @@ type stay struct {
 
 // stayAt returns nil if the message is not for this node's instance, or must wait for others.
 func (g *group) stayAt(local *instance, to *transport.Address) *stay {
-	inst, claim := g.pick(to.Key, to.Type)
+	inst, claim := g.pick(to.Key, to.FlowKey, to.Type)
 	ks := g.find(to.Key)
 	if inst != local || ks != nil && len(ks.held) > 0 {
 		return nil
@@ -55,7 +55,7 @@ func (s *stay) Move(m transport.Message) (transport.Sending, error) {
 	e := new(entry)
 	e.read(g, &m)
 	e.keyState, e.record.Order, s.keyState.isReturning = s.keyState, s.order, true
-	s.keyState.at.returnedAt = time.Now()
+	e.flow, s.keyState.at.returnedAt = g.flows.find(e.flowKey), time.Now()
 	n.accept(e)
 	g.occupy(e)
 	e.keyState.hold(e)

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"slices"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
@@ -15,7 +16,7 @@ const (
 
 // pick returns where a message goes now, or nil if there is nowhere. For an
 // entity it also returns the version of the claim which says so, or 0 to ask for the key.
-func (g *group) pick(key, typ string) (inst *instance, claim uint64) {
+func (g *group) pick(key, flowKey, typ string) (inst *instance, claim uint64) {
 	switch inst = g.pinned; {
 	case g.node.isClosed:
 		return nil, 0
@@ -26,6 +27,8 @@ func (g *group) pick(key, typ string) (inst *instance, claim uint64) {
 		return g.pickOwner(key, typ)
 	case key != "":
 		inst = g.highest(key, "")
+	case g.debounces(flowKey):
+		inst = g.highest(flowKey, "")
 	default:
 		return g.leastLoaded(), 0
 	}
@@ -33,6 +36,11 @@ func (g *group) pick(key, typ string) (inst *instance, claim uint64) {
 		return nil, 0
 	}
 	return inst, 0
+}
+
+// debounces reports whether all the keyless messages of a flow key must go to the same instance.
+func (g *group) debounces(flowKey string) bool {
+	return flowKey != "" && slices.ContainsFunc(g.instances, func(i *instance) bool { return i.debounces })
 }
 
 func (g *group) pickOwner(key, typ string) (*instance, uint64) {

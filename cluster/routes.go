@@ -15,16 +15,17 @@ import (
 
 // instance is one endpoint of one node.
 type instance struct {
-	peer     *peer
-	listener *listener // if it is this node's
-	id       uint64
-	name     string
-	kind     transport.Kind
-	keyed    bool
-	hash     uint64 // of its node's name, so that a restart gets the same keys
-	types    []string
-	claim    *shards.Claim // if it has entities, and its node has said which
-	direct   *group        // of the messages for it alone; made on first use
+	peer      *peer
+	listener  *listener // if it is this node's
+	id        uint64
+	name      string
+	kind      transport.Kind
+	keyed     bool
+	debounces bool
+	hash      uint64 // of its node's name, so that a restart gets the same keys
+	types     []string
+	claim     *shards.Claim // if it has entities, and its node has said which
+	direct    *group        // of the messages for it alone; made on first use
 
 	gone, forGood bool
 	unsettled     int
@@ -36,7 +37,10 @@ type instance struct {
 
 func newInstance(p *peer, e *wire.Endpoint) *instance {
 	kind := transport.Kind(min(e.GetKind(), 255))
-	return &instance{peer: p, id: e.GetId(), name: e.GetName(), kind: kind, keyed: e.GetKeyed() && kind == transport.Handler, hash: xxhash.Sum64String(p.name)}
+	return &instance{
+		peer: p, id: e.GetId(), name: e.GetName(), kind: kind, hash: xxhash.Sum64String(p.name),
+		keyed: e.GetKeyed() && kind == transport.Handler, debounces: e.GetDebounces(),
+	}
 }
 
 // open reports whether the instance takes new messages from other nodes.

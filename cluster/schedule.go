@@ -86,6 +86,7 @@ func (n *Node) sendDue() {
 		e := s.entries[0].entry
 		s.remove(e)
 		n.regroup(e)
+		e.group.flows.noteDue(e)
 		e.group.block(e, room.OfRoom)
 		n.stir(e.group)
 	}

@@ -3,6 +3,7 @@ package cluster
 import (
 	"cmp"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/mailroom/mailroom/actors"
@@ -14,7 +15,7 @@ import (
 
 // group is this node's window to one handler or named subscription, whichever nodes run it, or to one
 // instance alone. It has each message from its acceptance to its result. Senders wait for
-// room in it just as they do for a mailbox, and one key can take only a share.
+// room in it just as they do for a mailbox, and one key or flow key can take only a share.
 type group struct {
 	groupName
 	node          *Node
@@ -33,6 +34,7 @@ type group struct {
 
 	keys        keyset.Map[*keyState]
 	keyless     keyState
+	flows       flows
 	waiting     map[*keyState]struct{} // those that have held messages
 	held        int
 	turn        int // breaks ties; it moves with each message that is placed
@@ -124,14 +126,18 @@ func (g *group) kindOf(m *transport.Message) *session.Kind {
 	return g.kinds[len(g.kinds)-1]
 }
 
-// shortage returns what a message lacks, and finds the state of its key if that has one.
+// shortage returns what a message lacks, and finds the states of its key and its flow key if those have them.
 func (g *group) shortage(e *entry) room.Shortage {
 	cfg := &g.node.cfg
-	e.keyState = g.find(e.key)
+	e.keyState, e.flow = g.find(e.key), g.flows.find(e.flowKey)
 	switch {
 	case g.senders.IsAhead() || g.load.count > 0 && (g.load.count >= cfg.WindowMessages || g.load.bytes+e.record.Size() > cfg.WindowBytes):
 		return room.OfRoom
-	case e.keyState != nil && e.keyState != &g.keyless && e.keyState.load.count > 0 && g.senders.LacksShare(e.key, g.weigh(e.keyState.load, false), g.FreeRoom()):
+	case e.flow != nil && g.lacksFlowShare(e.flow):
+		e.waitsForFlow = true
+		return room.OfShare
+	case e.keyState != nil && e.keyState != &g.keyless && e.keyState.load.count > 0 && g.senders.LacksShare(e.key, g.weighKey(e.keyState), g.FreeRoom()):
+		e.waitsForFlow = false
 		return room.OfShare
 	}
 	return room.None
@@ -153,16 +159,28 @@ func (g *group) FreeRoom() int {
 }
 
 // LoadOf implements room.Space.
-func (g *group) LoadOf(key string) int {
-	if ks := g.keys.Find(key); ks != nil {
-		return g.weigh(ks.load, false)
+func (g *group) LoadOf(line string) int {
+	if flowKey, isFlow := strings.CutPrefix(line, g.flowLinePrefix()); isFlow {
+		return g.weighFlow(g.flows.find(flowKey))
+	} else if ks := g.keys.Find(line); ks != nil && ks.load.count > 0 {
+		return g.weighKey(ks)
 	}
 	return 0
 }
 
+// weighKey adds the load of the key's flow, so that a key which is stuck leaves some of that share to the flow's other keys.
+func (g *group) weighKey(ks *keyState) int { return g.weigh(ks.load, false) + g.weighFlow(ks.flow) }
+
 // block puts a message in the line for room. Its sender waits, unless it was accepted for later.
 func (g *group) block(e *entry, lack room.Shortage) {
-	e.phase, e.inLine = blocked, &room.Sender[*entry]{Who: e, Key: e.key, Admit: func() (room.Shortage, error) { return g.shortage(e), nil }}
+	e.phase, e.inLine = blocked, &room.Sender[*entry]{Who: e, Key: g.lineOf(e)}
+	e.inLine.Admit = func() (room.Shortage, error) {
+		lack := g.shortage(e)
+		if lack == room.OfShare {
+			e.inLine.Key = g.lineOf(e)
+		}
+		return lack, nil
+	}
 	g.senders.Add(e.inLine, lack, g)
 	g.node.routes.waiting[g] = struct{}{}
 }
@@ -174,6 +192,7 @@ func (g *group) admitSenders() {
 		if w := e.waiter; e.isLater {
 			e.isLater = false
 			n.later.count--
+			g.flows.forgetDue(e)
 		} else {
 			n.accept(e)
 			close(w.admitted)
@@ -215,16 +234,23 @@ func (g *group) occupy(e *entry) {
 		e.keyState = g.newKey(e.key)
 	}
 	e.keyState.load.add(e.load(), 1)
+	if e.flowKey != "" {
+		g.occupyFlow(e)
+	}
 	g.load.add(e.load(), 1)
 	g.node.inWindows++
 }
 
-func (g *group) vacate(ks *keyState, l load) {
-	n := g.node
+// vacate takes out messages that are equal to m, and have this load together.
+func (g *group) vacate(m *message, l load) {
+	n, ks := g.node, m.keyState
 	ks.load.add(l, -1)
 	g.load.add(l, -1)
 	g.settled++
 	n.inWindows -= l.count
+	if m.flow != nil {
+		g.vacateFlow(m.flow, l)
+	}
 	if !g.senders.IsEmpty() {
 		g.senders.MessageEnded(ks.key, g)
 		n.stir(g)

@@ -83,8 +83,8 @@ func (*sender) Ping() *wire.Ping    { return &wire.Ping{Round: &wire.Round{Term:
 func (*sender) Answered(*wire.Pong) {}
 
 func (*sender) Notice() (*wire.Control, bool) { return nil, false }
-func (*sender) Loaded(uint64, int)  {}
-func (*sender) Caught()             {}
+func (*sender) Loaded(uint64, int)            {}
+func (*sender) Caught()                       {}
 
 func (s *sender) Ended(n *int, record Record, r *Result) {
 	s.results[*n] = append(s.results[*n], *r)
