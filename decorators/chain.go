@@ -47,6 +47,8 @@ type traits struct {
 	notOnce  string // a stage under which one call is not one run of the handler
 	lifted   bool   // the next stage has a plain function, which is taken not to wait
 	loop     *Loop  // on which the end of the chain is known to run
+
+	sharesResults bool // a stage gives one call the result of another
 }
 
 // ErrInvalid is matched by the error of Build for a stage that cannot be used as given.

@@ -54,10 +54,11 @@ func inTurn[T any](h decorators.Handler[T], msgs ...T) {
 func TestBuildNamesEveryBadStage(t *testing.T) {
 	_, err := decorators.For[int]().Where(nil).First(small).Concurrent(0).Retry(0, nil).Throughput(1, 0).Timeout(0).
 		Append(func(int) (int, bool) { return 0, false }, decorators.Recursive(0)).Validate().CircuitBreaker(decorators.Breaker{}).
-		SharedSemaphore(nil, nil).DispatchOn(nil).Distinct(strconv.Itoa, 0).Build(nil)
+		SharedSemaphore(nil, nil).DispatchOn(nil).Distinct(strconv.Itoa, 0).
+		ThroughputBy(strconv.Itoa, 0, time.Second).Debounce(strconv.Itoa, time.Minute, time.Second).Build(nil)
 	check.Is(t, err, decorators.ErrInvalid)
 	check.Says(t, err, "stage 1, Where", "stage 3, Concurrent", "stage 4, Retry", "Throughput(1, 0s)", "Timeout", "Append",
-		"no Validate", "CircuitBreaker", "NewSlots", "executor", "window", "handler is nil")
+		"no Validate", "CircuitBreaker", "NewSlots", "executor", "window", "ThroughputBy", "no shorter", "handler is nil")
 	check.Says(t, check.Err(decorators.Chain[int, int]{}.Skip(1).Build(nothing)), "For")
 	check.Says(t, check.Err(decorators.For[int]().Use(func(decorators.Handler[int]) decorators.Handler[int] { return nil }).Build(nothing)), "nil handler")
 	check.Says(t, check.Err(decorators.BuildFunc(decorators.For[int]().FireAndForget(nil), func(context.Context, int) (int, error) { return 0, nil })), "FireAndForget")
@@ -166,7 +167,8 @@ func TestIdleKeysAreFreed(t *testing.T) {
 		return int64(m.HeapAlloc)
 	}
 	synctest.Test(t, func(t *testing.T) {
-		h := decorators.For[int]().SemaphoreBy(strconv.Itoa, 1).NoDuplicates(strconv.Itoa).Distinct(strconv.Itoa, time.Minute).MustBuild(nothing)
+		h := decorators.For[int]().SemaphoreBy(strconv.Itoa, 1).NoDuplicates(strconv.Itoa).Distinct(strconv.Itoa, time.Minute).
+			ThroughputBy(strconv.Itoa, 1, 30*time.Second).Debounce(strconv.Itoa, 1, 1).MustBuild(nothing)
 		before := heap()
 		for n := range 100_000 {
 			check.OK(t, h(bg, n))

@@ -241,6 +241,29 @@ func ExampleChain_SharedSemaphore() {
 	// Output: in out in out
 }
 
+func ExampleChain_ThroughputBy() {
+	h := decorators.For[string]().ThroughputBy(itself, 1, time.Hour).MustBuild(show)
+	feed(h, "ann", "bob")
+	ctx, cancel := context.WithTimeout(bg, time.Millisecond)
+	defer cancel()
+	fmt.Println("ann again:", h(ctx, "ann"))
+	// Output:
+	// ann
+	// bob
+	// ann again: context deadline exceeded
+}
+
+func ExampleChain_Debounce() {
+	var owner decorators.Owner
+	document := func(edit string) string { return strings.Fields(edit)[0] }
+	save := decorators.For[string]().SoftFireAndForget(&owner).Debounce(document, 500*time.Millisecond, time.Minute).MustBuild(show)
+	feed(save, "notes v1", "notes v2", "notes v3")
+	fmt.Println(owner.Wait(bg))
+	// Output:
+	// notes v3
+	// <nil>
+}
+
 func ExampleChain_Throughput() {
 	start := time.Now()
 	feed(decorators.For[int]().Throughput(2, 10*time.Millisecond).MustBuild(show), 1, 2, 3)

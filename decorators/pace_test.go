@@ -35,11 +35,12 @@ func TestACancelledWaitReturnsAtOnceAndGivesBackItsSlot(t *testing.T) {
 	c := decorators.For[string]()
 	same := func(string) string { return "k" }
 	for name, chain := range map[string]func() decorators.Chain[string, string]{
-		"Concurrent":  func() decorators.Chain[string, string] { return c.Concurrent(1) },
-		"SemaphoreBy": func() decorators.Chain[string, string] { return c.SemaphoreBy(same, 1) },
-		"Shared":      func() decorators.Chain[string, string] { return c.SharedSemaphore(decorators.NewSlots(1), nil) },
-		"Throughput":  func() decorators.Chain[string, string] { return c.Throughput(1, time.Second) },
-		"Delay":       func() decorators.Chain[string, string] { return c.Delay(time.Second) },
+		"Concurrent":   func() decorators.Chain[string, string] { return c.Concurrent(1) },
+		"SemaphoreBy":  func() decorators.Chain[string, string] { return c.SemaphoreBy(same, 1) },
+		"Shared":       func() decorators.Chain[string, string] { return c.SharedSemaphore(decorators.NewSlots(1), nil) },
+		"Throughput":   func() decorators.Chain[string, string] { return c.Throughput(1, time.Second) },
+		"ThroughputBy": func() decorators.Chain[string, string] { return c.ThroughputBy(same, 1, time.Second) },
+		"Delay":        func() decorators.Chain[string, string] { return c.Delay(time.Second) },
 		"DispatchOn": func() decorators.Chain[string, string] {
 			return c.DispatchOn(lateExecutor{})
 		},

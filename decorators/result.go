@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"github.com/mailroom/mailroom/internal/scope"
 )
 
 // ErrNoResult is the error of a [BuildFunc] call that no stage failed, but that
@@ -13,10 +15,6 @@ var ErrNoResult = errors.New("mailroom: the call was filtered out, so it has no 
 // BuildFunc is [Chain.Build] for a function that returns a result. It refuses the
 // stages that would call fn for several messages, or after returning.
 func BuildFunc[In, Out, R any](c Chain[In, Out], fn func(context.Context, Out) (R, error)) (func(context.Context, In) (R, error), error) {
-	type result struct {
-		value R
-		set   bool
-	}
 	if c.notOnce != "" {
 		return nil, fmt.Errorf("%w: with %s, a call has no single result", ErrInvalid, c.notOnce)
 	}
@@ -25,8 +23,8 @@ func BuildFunc[In, Out, R any](c Chain[In, Out], fn func(context.Context, Out) (
 	if fn != nil {
 		last = func(ctx context.Context, msg Out) error {
 			value, err := fn(ctx, msg)
-			if r, ok := ctx.Value(key).(*result); ok {
-				*r = result{value, err == nil}
+			if r, ok := ctx.Value(key).(*result[R]); ok {
+				*r = result[R]{value, err == nil}
 			}
 			return err
 		}
@@ -36,7 +34,10 @@ func BuildFunc[In, Out, R any](c Chain[In, Out], fn func(context.Context, Out) (
 		return nil, err
 	}
 	return func(ctx context.Context, msg In) (zero R, err error) {
-		r := new(result)
+		r := new(result[R])
+		if c.sharesResults {
+			ctx = context.WithValue(ctx, scope.Private[anyResult]{}, r)
+		}
 		if err = h(context.WithValue(ctx, key, r), msg); err != nil {
 			return zero, err
 		}
@@ -45,4 +46,35 @@ func BuildFunc[In, Out, R any](c Chain[In, Out], fn func(context.Context, Out) (
 		}
 		return r.value, nil
 	}, nil
+}
+
+// result is where the function of a [BuildFunc] leaves that of one call.
+type result[R any] struct {
+	value R
+	set   bool
+}
+
+// anyResult is a result, for a stage that does not know its type.
+type anyResult interface {
+	load() any
+	store(loaded any)
+}
+
+func (r *result[R]) load() any { return *r }
+
+func (r *result[R]) store(loaded any) { *r, _ = loaded.(result[R]) }
+
+// resultIn returns a copy of a call's result, or nil if it has no place for one.
+func resultIn(ctx context.Context) any {
+	if r, ok := ctx.Value(scope.Private[anyResult]{}).(anyResult); ok {
+		return r.load()
+	}
+	return nil
+}
+
+// shareResult gives a call what resultIn returned for another.
+func shareResult(ctx context.Context, loaded any) {
+	if r, ok := ctx.Value(scope.Private[anyResult]{}).(anyResult); ok {
+		r.store(loaded)
+	}
 }
