@@ -1,6 +1,7 @@
 package tuning
 
 import (
+	"maps"
 	"strings"
 	"time"
 
@@ -24,18 +25,21 @@ func (r *reader) subscription(settings *yaml.Node) (opts []actors.Option) {
 	counted := func(behavior func(int) mailbox.Behavior) func(*yaml.Node) {
 		return func(n *yaml.Node) { behave(behavior(r.count(n))) }
 	}
-	r.fields(settings, map[string]func(*yaml.Node){
+	limits := limitFields{r, behave, map[limitKind]bool{}}
+	fields := map[string]func(*yaml.Node){
 		"capacity":       counted(mailbox.Capacity),
-		"concurrent":     counted(mailbox.Concurrent),
 		"priorities":     counted(mailbox.Priorities),
 		"max_scheduled":  counted(mailbox.MaxScheduled),
 		"max_remembered": counted(mailbox.MaxRemembered),
 		"delay":          func(n *yaml.Node) { behave(mailbox.Delay(r.duration(n, 0))) },
 		"when_full":      func(n *yaml.Node) { behave(mailbox.WhenFull(r.overflow(n))) },
-		"throughput":     func(n *yaml.Node) { behave(r.throughput(n)...) },
+		"debounce":       func(n *yaml.Node) { behave(r.debounce(n)) },
+		"shared":         func(n *yaml.Node) { r.fields(n, limits.fieldsOf(true)) },
 		"distinct_for":   func(n *yaml.Node) { behave(r.distinctFor(n)) },
 		"retry":          func(n *yaml.Node) { opts = append(opts, actors.WithSupervisor(r.retry(n))) },
-	})
+	}
+	maps.Copy(fields, limits.fieldsOf(false))
+	r.fields(settings, fields)
 	return opts
 }
 
@@ -49,29 +53,15 @@ func (r *reader) overflow(n *yaml.Node) mailbox.Overflow {
 	return rule
 }
 
-func (r *reader) throughput(n *yaml.Node) []mailbox.Behavior {
-	behaviors := []mailbox.Behavior{func(c *mailbox.Config) { c.Rates = nil }} // these replace the code's
-	for _, item := range items(n) {
-		var limit int
-		var per time.Duration
-		before := len(r.problems)
-		r.fields(item, map[string]func(*yaml.Node){
-			"limit": func(n *yaml.Node) { limit = r.count(n) },
-			"per":   func(n *yaml.Node) { per = r.duration(n, 1) },
-		})
-		if (limit == 0 || per == 0) && len(r.problems) == before {
-			r.fail(item, "a throughput needs both limit and per, as in {limit: 100, per: 1s}")
-		}
-		behaviors = append(behaviors, mailbox.Throughput(limit, per))
+func (r *reader) durationOrForever(n *yaml.Node) time.Duration {
+	if strings.EqualFold(strings.TrimSpace(n.Value), "forever") {
+		return mailbox.Forever
 	}
-	return behaviors
+	return r.duration(n, 1)
 }
 
 func (r *reader) distinctFor(n *yaml.Node) mailbox.Behavior {
-	window := mailbox.Forever
-	if n.Value != "forever" {
-		window = r.duration(n, 1)
-	}
+	window := r.durationOrForever(n)
 	return func(c *mailbox.Config) {
 		c.Require(c.Remember > 0, "distinct_for: the code gives it no Distinct key")
 		c.Remember = window
