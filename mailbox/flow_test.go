@@ -199,7 +199,8 @@ func TestANewKeyWaitsWhileTooManyAreRemembered(t *testing.T) {
 	inSystem(t, func(t *testing.T, sys *actors.System) {
 		l := newTimeline(0)
 		ref := l.subscribe(sys, mailbox.ThroughputBy(prefix, 2, time.Second), mailbox.MaxRemembered(2))
-		tell(t, ref, "a1", "b1", "c1", "a2")
+		tell(t, ref, "a1", "b1")
+		tell(t, ref, "c1", "a2")
 		pass(time.Minute)
 		check.Equal(t, l.String(), "a1@0s b1@0s a2@0s c1@1s")
 	})

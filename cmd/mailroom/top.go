@@ -215,6 +215,9 @@ func stateOf(actor api.Actor) string {
 		}
 	}
 	waiting := actor.Waiting
+	if actor.WaitingLimit != "" {
+		waiting += " " + text.Clip(actor.WaitingLimit, 60)
+	}
 	if actor.WaitingKey != "" {
 		waiting += fmt.Sprintf(" %q", text.Clip(actor.WaitingKey, 40))
 	}

@@ -120,6 +120,7 @@ type Actor struct {
 
 	OldestSeconds  float64 `json:"oldestSeconds"`
 	Waiting        string  `json:"waiting,omitempty"`
+	WaitingLimit   string  `json:"waitingLimit,omitempty"`
 	WaitingKey     string  `json:"waitingKey,omitempty"`
 	WaitingSeconds float64 `json:"waitingSeconds,omitempty"`
 

@@ -46,7 +46,7 @@ func actorOf(info actors.ActorInfo) api.Actor {
 		Name: info.Name, Kind: string(info.Kind), Type: info.Type, Ledger: api.Ledger(info.Stats), Capacity: info.Capacity,
 		Running: info.Running, Later: info.Later, Senders: info.Senders, Children: info.Children, Restarts: info.Restarts,
 		Parked: info.Parked, Paused: info.Paused, Draining: info.Draining, OldestSeconds: info.Oldest.Seconds(),
-		Waiting: string(info.Waiting), WaitingKey: cut(info.WaitingKey, maxLine), WaitingSeconds: info.WaitingFor.Seconds(),
+		Waiting: string(info.Waiting), WaitingKey: cut(info.WaitingKey, maxLine), WaitingLimit: info.WaitingLimit, WaitingSeconds: info.WaitingFor.Seconds(),
 		History: []api.Sample{},
 	}
 }

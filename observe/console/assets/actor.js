@@ -13,6 +13,8 @@ const waits = new Map(Object.entries({
   "parked key": ["Parked key", "bad", "A dead letter holds up the messages behind it, until it is replayed or discarded."],
   "retry": ["Retry", "warn", "A failed message is waiting for its next attempt."],
   "rate limit": ["Rate limit", "warn", "It is held back by its rate limit."],
+  "concurrency limit": ["Concurrency limit", "warn", "As many messages are running as a limit allows, for their key or on all nodes."],
+  "debounce": ["Debounce", "", "Its messages are held until their keys are quiet."],
   "busy workers": ["Busy workers", "warn", "All its workers are busy."],
   "batch": ["Batch", "", "It is waiting for a batch to fill."],
   "delay": ["Delay", "", "Its messages are held for their delay."],
@@ -24,11 +26,12 @@ export const due = (a) => a.ledger.pending - a.later;
 export const reason = (a) => waits.get(a.waiting)?.[2] ?? (a.running > 0 ? "Its handlers are still running." : "It is about to start the next.");
 
 // isBehind leaves out the waits that a mailbox has by design, and those that are over in a moment.
-export const isBehind = (a) => a.senders > 0 || (due(a) > 0 && a.oldestSeconds >= 2 && a.waiting !== "batch" && a.waiting !== "delay");
+export const isBehind = (a) => a.senders > 0 || (due(a) > 0 && a.oldestSeconds >= 2 && !["batch", "delay", "debounce"].includes(a.waiting));
 
 export function state(a) {
   const wait = a.paused && !a.waiting ? ["Paused", "warn"] : waits.get(a.waiting) ?? (a.waiting && [a.waiting, ""]);
   const notes = [
+    a.waitingLimit,
     a.waitingKey && `key ${a.waitingKey}`,
     a.waitingSeconds >= 1 && `${duration(a.waitingSeconds)} left`,
     a.waiting === "busy workers" && `${a.running} running`,
