@@ -58,6 +58,11 @@ func (m *meter) time(ops int, work func()) {
 // timeCounted is time for work that knows only at its end how many ops it did.
 func (m *meter) timeCounted(work func() (ops int)) {
 	runtime.GC()
+	m.timeNow(work)
+}
+
+// timeNow is timeCounted for work that is under way, and so cannot wait for a collection.
+func (m *meter) timeNow(work func() (ops int)) {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	start, cpuBefore := time.Now(), cpuTime()

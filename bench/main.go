@@ -39,6 +39,7 @@ func tables(seed uint64) []table {
 		{"shared", sharedRows(seed), summarizeRatios},
 		{"snapshot", snapshotRows(seed), nil},
 		{"wallets", walletRows(seed), summarizeRatios},
+		{"flow", flowRows(seed), summarizeFlows},
 		{"broker", brokerRows(), nil},
 		{"replay", replayRows(), nil},
 	}
@@ -55,10 +56,10 @@ type settings struct {
 func main() {
 	var s settings
 	all := regexp.MustCompile("")
-	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, distant, store, shared, snapshot, wallets, broker, replay")
+	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, distant, store, shared, snapshot, wallets, flow, broker, replay")
 	flag.TextVar(&s.rows, "run", all, "run only the rows whose name matches this `regexp`")
 	flag.TextVar(&s.entrants, "only", all, "run only the entrants whose name matches this `regexp`; for profiles")
-	flag.Uint64Var(&s.seed, "seed", 1, "draw the sizes, senders and keys of the shapes, the remote and the shared rows from this seed")
+	flag.Uint64Var(&s.seed, "seed", 1, "draw the sizes, senders and keys of the shapes, the remote, the shared and the flow rows from this seed")
 	flag.IntVar(&s.rounds, "rounds", 9, "how many times each entrant runs")
 	flag.StringVar(&s.allocs, "memprofile", "", "write a profile of allocations to this file")
 	flag.StringVar(&s.profile, "cpuprofile", "", "write a CPU profile to this file")
