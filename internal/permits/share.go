@@ -108,10 +108,14 @@ func (s *Sharer[D]) plan(k *Key[D], now clock.Time) {
 		handOver(k, k.busy(now), now)
 	}
 	needs, pool := s.needs(k, recent, now), sh.pool(k.Limit())
-	sh.target = split(pool, append([]Rival{{Holder: s.holder, Needs: needs}}, sh.standing.Rivals...), s.boardTime(now))
+	held, needed := sum(sh.standing.Rivals)
+	nodes := func() []Rival { return append([]Rival{{Holder: s.holder, Needs: needs}}, sh.standing.Rivals...) }
+	sh.target = split(pool, nodes(), s.boardTime(now))
+	if !k.IsRate() && sh.target > sh.allowed {
+		sh.target = max(min(splitFree(pool, nodes(), s.boardTime(now)), sh.target), sh.allowed)
+	}
 
 	// Spare permits let most messages start with no wait. Half of the unneeded ones stay free, for a node that has none.
-	held, needed := sum(sh.standing.Rivals)
 	wish, unneeded := 2*recent+min(recent, 1), pool-needs-needed
 	spare := max(min(wish-needs, unneeded/(2*len(sh.standing.Rivals)+2)), 0)
 	sh.target, sh.refreshAbove = sh.target+spare, math.MaxInt

@@ -54,3 +54,22 @@ func sum(nodes []Rival) (held, needs int) {
 	}
 	return held, needs
 }
+
+// splitFree is split for the slots that can be had now. A rival that holds more than its part may have handlers running
+// in those, so the others split what it leaves. If each claimed its full part, their claims would shut each other out of that.
+func splitFree(pool int, nodes []Rival, now int64) int {
+	for {
+		left, others := pool, []Rival{nodes[0]}
+		for i := 1; i < len(nodes); i++ {
+			if rival := nodes[i]; rival.Held > split(pool, slices.Concat(nodes[i:], nodes[:i]), now) {
+				left = max(left-rival.Held, 0)
+			} else {
+				others = append(others, rival)
+			}
+		}
+		if len(others) == len(nodes) {
+			return split(pool, others, now)
+		}
+		pool, nodes = left, others
+	}
+}

@@ -43,3 +43,23 @@ func TestEveryNodeHasTurnsAtASinglePermit(t *testing.T) {
 		check.True(t, turns > 70 && turns < 130, "node %d had %d of 300 turns", i, turns)
 	}
 }
+
+// No handler ends, so a node that runs more than its part keeps that. The others must still fill the rest.
+func TestSlotsThatARivalLeavesAreAllClaimedOnce(t *testing.T) {
+	r := rand.New(rand.NewPCG(2, 0))
+	for range 2000 {
+		nodes, pool, now := make([]Rival, 2+r.IntN(4)), 1+r.IntN(12), r.Int64N(1<<50)
+		running, free := make([]int, len(nodes)), pool
+		for i := range nodes {
+			running[i] = r.IntN(free + 1)
+			nodes[i], free = Rival{Holder: r.Uint64(), Held: running[i] + r.IntN(3), Needs: running[i] + r.IntN(5)}, free-running[i]
+		}
+		for range 2 * len(nodes) {
+			for i := range nodes {
+				nodes[i].Held = max(splitFree(pool, slices.Concat(nodes[i:], nodes[:i]), now), running[i])
+			}
+		}
+		held, needs := sum(nodes)
+		check.True(t, held == min(pool, needs), "of %d slots, with %v running, the claims are %v", pool, running, nodes)
+	}
+}
