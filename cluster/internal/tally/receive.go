@@ -2,6 +2,7 @@ package tally
 
 import (
 	"errors"
+	"math"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/clock"
@@ -10,7 +11,7 @@ import (
 )
 
 // maxCount is more permits than any limit has, and so few that sums of it do not overflow.
-const maxCount = 1 << 48
+const maxCount = min(1<<48, math.MaxInt/4)
 
 // Honest peers stay far below these. A session that passes them is dropped, so nothing that was not kept is acknowledged.
 const (
