@@ -32,7 +32,14 @@ const (
 	recoveryTime  = 30 * time.Second // after the last fault
 )
 
-// TestSimulation runs counters through random faults. A seed fixes the choice of faults,
+var simulatedTerms = []terms{
+	{atOnce: 2, rate: 3, per: time.Second},
+	{tenantAtOnce: 1, tenantRate: 8, per: 8 * time.Second},
+	{atOnce: 1},
+	{rate: 12, tenantRate: 8, per: 4 * time.Second},
+}
+
+// TestSimulation runs counters, and calls under shared limits, through random faults. A seed fixes the choice of faults,
 // but not the scheduling of goroutines, so give a failing one a -count.
 func TestSimulation(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*histories; seed++ {
@@ -44,15 +51,16 @@ func TestSimulation(t *testing.T) {
 }
 
 type simulation struct {
-	t       *testing.T
-	network *clustertest.Network
-	random  *rand.Rand
-	db      *counters
-	latency time.Duration
-	members []*member // the last start of each name
-	starts  int
-	tasks   sync.WaitGroup
-	history []string
+	t        *testing.T
+	network  *clustertest.Network
+	random   *rand.Rand
+	db       *counters
+	provider *provider
+	latency  time.Duration
+	members  []*member // the last start of each name
+	starts   int
+	tasks    sync.WaitGroup
+	history  []string
 }
 
 type condition int
@@ -67,6 +75,7 @@ const (
 type member struct {
 	sys         *actors.System
 	state       condition
+	isCaller    bool        // its build calls the provider
 	isPaused    atomic.Bool // its senders are
 	stopSending context.CancelFunc
 }
@@ -81,6 +90,7 @@ func simulate(t *testing.T, seed uint64) {
 			t.Logf("go test ./cluster -run TestSimulation -histories 1 -firstseed %d\n%s", seed, strings.Join(s.history, "\n"))
 		}
 	}()
+	s.provider = newProvider(simulatedTerms[seed%uint64(len(simulatedTerms))])
 	s.network.Seed(seed)
 	s.latency = s.oneOf(100*time.Microsecond, time.Millisecond, 20*time.Millisecond)
 	s.heal()
@@ -100,7 +110,9 @@ func simulate(t *testing.T, seed uint64) {
 	}
 	s.tasks.Wait()
 	s.checkEveryKeyIsServed()
+	s.checkEveryCallerGetsPermits()
 	s.db.verify(t)
+	s.provider.verify(t)
 }
 
 func (s *simulation) oneOf(times ...time.Duration) time.Duration {
@@ -211,15 +223,22 @@ func (s *simulation) start(i int) {
 	if registerAdd(s.t, sys); isNewer {
 		check.OK(s.t, actors.Register[addMore](sys, "add-more", actors.Key(commandKey[addMore])))
 	}
+	registerCall(s.t, sys)
+	isCaller := isNewer || i == 0
+	host := func() {
+		if check.OK(s.t, check.Err(s.db.host(sys))); isCaller {
+			s.provider.host(sys, s.provider.limits())
+		}
+	}
 	if hostsFirst {
-		check.OK(s.t, check.Err(s.db.host(sys)))
+		host()
 	}
 	check.OK(s.t, check.Err(s.network.Join(sys, cluster.Config{})))
 	if !hostsFirst {
-		check.OK(s.t, check.Err(s.db.host(sys)))
+		host()
 	}
 	ctx, cancel := context.WithCancel(bg)
-	m := &member{sys: sys, stopSending: cancel}
+	m := &member{sys: sys, isCaller: isCaller, stopSending: cancel}
 	if i == len(s.members) {
 		s.members = append(s.members, nil)
 	}
@@ -230,6 +249,8 @@ func (s *simulation) start(i int) {
 		random := rand.New(rand.NewPCG(s.random.Uint64(), 0))
 		s.tasks.Go(func() { s.send(ctx, m, sender, random, isNewer, waits) })
 	}
+	random := rand.New(rand.NewPCG(s.random.Uint64(), 0))
+	s.tasks.Go(func() { s.call(ctx, m, random) })
 }
 
 // send is one sender. One that never waits sends bursts, so that a fault finds a backlog.
@@ -261,6 +282,34 @@ func (s *simulation) send(ctx context.Context, m *member, sender string, random 
 			}
 		}
 		cancel()
+	}
+}
+
+// call sends bursts to the provider. They fall on the same ticks, so that nodes often ask for permits at the same moment.
+func (s *simulation) call(ctx context.Context, m *member, random *rand.Rand) {
+	for ctx.Err() == nil {
+		time.Sleep(time.Until(time.Now().Truncate(4 * time.Second).Add(time.Duration(1+random.IntN(2)) * 4 * time.Second)))
+		for left := random.IntN(6); left >= 0 && !m.isPaused.Load(); left-- {
+			c := call{Tenant: strconv.Itoa(random.IntN(2)), Takes: time.Duration(random.Int64N(int64(400 * time.Millisecond)))}
+			if random.IntN(100) == 0 {
+				c.Takes *= 40 // which can outlast a lease
+			}
+			var opts []actors.SendOption
+			if left == 0 { // which keeps the backlog short
+				opts = append(opts, actors.Confirm())
+			}
+			_ = actors.Send(ctx, m.sys, c, opts...) // a fault may fail it
+		}
+	}
+}
+
+func (s *simulation) checkEveryCallerGetsPermits() {
+	for _, i := range s.in(working) {
+		if m := s.members[i]; m.isCaller {
+			if err := actors.Send(within(s.t, 2*time.Minute), m.sys, call{Tenant: "0"}, actors.To(nodeName(i)), actors.Confirm()); err != nil {
+				s.t.Errorf("n%d gets no permit: %v; its health: %v", i, err, m.sys.Health(bg))
+			}
+		}
 	}
 }
 
