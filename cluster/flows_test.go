@@ -21,7 +21,10 @@ func smallWindow(cfg *cluster.Config) { cfg.WindowMessages = 120 }
 func flood(t *testing.T, from *node, next func(n int) call) {
 	for range 3 {
 		go func() {
-			for n := 0; actors.Send(t.Context(), from.System, next(n)) == nil; n++ {
+			for n := 0; ; n++ {
+				if actors.Send(t.Context(), from.System, next(n)) != nil {
+					return
+				}
 			}
 		}()
 	}
