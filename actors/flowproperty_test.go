@@ -74,9 +74,9 @@ func (f *flowRules) narrow(line string, j job, isOrdered bool) string {
 	return line
 }
 
-// checkDrained is for a mailbox that has had all the time it needs. Only a park may keep a message.
+// checkDrained is for a mailbox that has had all the time it needs. Only a park or a stash may keep a message.
 func (s *scenario) checkDrained(sys *actors.System) {
 	if info, err := sys.Actor("a"); err == nil && info.Parked == 0 {
-		check.True(s.t, info.Stats.Pending == 0, "messages are stuck: %+v", info)
+		check.True(s.t, info.Stats.Pending == int64(info.Stashed), "messages are stuck: %+v", info)
 	}
 }

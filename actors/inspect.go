@@ -43,9 +43,11 @@ type ActorInfo struct {
 	EveryNode bool
 	Local     bool
 
-	Capacity int
-	Later    int // of the pending messages, those that are not yet due
-	Senders  int // that wait for room
+	Capacity   int
+	Later      int // of the pending messages, those that are not yet due
+	Stashed    int // likewise, those in a stash
+	Unanswered int // and those whose replies are deferred
+	Senders    int // that wait for room
 	// Oldest is the age of the oldest message that is due. Messages have no clock of
 	// their own, so it counts from when one was first seen by a call such as this.
 	Oldest time.Duration
@@ -73,6 +75,8 @@ const (
 	WaitKey      Wait = "running key"
 	WaitSlot     Wait = "concurrency limit" // that is shared or by key
 	WaitDebounce Wait = "debounce"
+	WaitStash    Wait = "stash"
+	WaitAnswer   Wait = "deferred reply"
 )
 
 func waitOf(cause mailbox.Cause) Wait {
@@ -80,7 +84,7 @@ func waitOf(cause mailbox.Cause) Wait {
 		mailbox.Paused: WaitPause, mailbox.Unhealthy: WaitHealth, mailbox.Restarting: WaitRestart, mailbox.Stopping: WaitRestart,
 		mailbox.ParkedKey: WaitParked, mailbox.Retrying: WaitRetry, mailbox.RateLimited: WaitRate, mailbox.BusyWorkers: WaitWorkers,
 		mailbox.FillingBatch: WaitBatch, mailbox.Delaying: WaitDelay, mailbox.RunningKey: WaitKey,
-		mailbox.NoSlot: WaitSlot, mailbox.Debouncing: WaitDebounce,
+		mailbox.NoSlot: WaitSlot, mailbox.Debouncing: WaitDebounce, mailbox.InStash: WaitStash, mailbox.Unanswered: WaitAnswer,
 	}[cause]
 }
 
@@ -90,7 +94,7 @@ func describeActor(a *router.Actor) ActorInfo {
 		Name: a.Name(), Parent: life.Parent, Kind: Kind(a.Kind().String()), Type: a.Type().String(), EveryNode: spec.IsOnEveryNode, Local: spec.IsLocal,
 		Children: life.Children, Restarts: life.Restarts, Paused: life.IsPaused, Draining: life.IsDraining,
 		Stats: Stats(box.Ledger), Running: box.Running, Parked: box.Parked, Capacity: spec.Mailbox.Capacity, Later: box.Later, Senders: box.Senders,
-		Oldest: box.Oldest, Waiting: waitOf(box.Cause), WaitingKey: box.Key, WaitingLimit: box.Limit, WaitingFor: box.For,
+		Stashed: box.Stashed, Unanswered: box.Unanswered, Oldest: box.Oldest, Waiting: waitOf(box.Cause), WaitingKey: box.Key, WaitingLimit: box.Limit, WaitingFor: box.For,
 	}
 }
 

@@ -33,6 +33,7 @@ type job struct {
 	Takes        time.Duration
 	Failures     int // attempts that fail before one succeeds
 	Panics       bool
+	Aside        asideWay
 	Priority     int
 	After        time.Duration
 }
@@ -49,6 +50,7 @@ type scenario struct {
 	overflow                    mailbox.Overflow
 	directive                   supervisor.Directive
 	flow                        flowRules
+	aside                       asideRules
 
 	mu        sync.Mutex
 	running   int
@@ -157,10 +159,13 @@ func (s *scenario) actor(sys *actors.System) *actors.Ref[job] {
 }
 
 func (s *scenario) handle(ctx context.Context, j job) error {
+	if s.stashes(ctx, j) {
+		return nil
+	}
 	if results, _ := errors.AsType[actors.Results](s.handleBatch(ctx, []job{j})); results[0] != nil {
 		return results[0]
 	}
-	return actors.Reply(ctx, j)
+	return s.reply(ctx, j)
 }
 
 func (s *scenario) handleBatch(ctx context.Context, jobs []job) error {
@@ -212,7 +217,7 @@ func (s *scenario) begin(jobs []job) {
 		if s.ordered {
 			line = fmt.Sprint(j.Sender, " ", j.Key)
 		}
-		if line = s.flow.narrow(line, j, s.ordered); s.latest != nil && j.After == 0 {
+		if line = s.flow.narrow(line, j, s.ordered); s.latest != nil && j.After == 0 && !s.wasStashed(j) {
 			check.True(s.t, j.N >= s.latest[line], "%+v started after number %d", j, s.latest[line])
 			s.latest[line] = j.N
 		}
@@ -249,6 +254,7 @@ func (s *scenario) sender(ref *actors.Ref[job], id int) func() {
 	var steps []func()
 	for n := range 10 + s.IntN(40) {
 		j := job{Sender: id, N: n, Key: strconv.Itoa(s.IntN(5)), Dedup: strconv.Itoa(s.IntN(30)), Takes: s.upTo(100 * time.Millisecond)}
+		j.Aside = s.asideWay()
 		j.Tenant, j.User = []string{"", "big", "big", "big", "small"}[s.IntN(5)], []string{"", "u", "u", "v", "w"}[s.IntN(5)]
 		if s.chance(5) {
 			j.Failures, j.Panics = 1+s.IntN(4), s.chance(3)
@@ -301,6 +307,7 @@ func (s *scenario) send(ctx context.Context, ref *actors.Ref[job], j job, how in
 
 func (s *scenario) run(sys *actors.System) {
 	ref := s.actor(sys)
+	s.chooseAsides()
 	var senders sync.WaitGroup
 	var plans []func()
 	for id := range 1 + s.IntN(3) {

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/mailroom/mailroom/internal/message"
+	"github.com/mailroom/mailroom/internal/process"
 	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
@@ -29,8 +30,10 @@ func Handle[T any](s *System, name string, h func(context.Context, T) error, opt
 func Respond[Q, R any](s *System, name string, h func(context.Context, Q) (R, error), opts ...Option) (*Ref[Q], error) {
 	answer := func(ctx context.Context, req Q) error {
 		value, err := h(ctx, req)
-		if err == nil {
-			_ = message.SetReply(message.From(ctx), value, true) // it fails only if the request was given up
+		if c := message.From(ctx); err == nil {
+			_ = message.SetReply(c, value, true) // it fails only if the request was given up
+		} else if c != nil {
+			process.Of(c).Withdraw(c) // a stage may try again
 		}
 		return err
 	}

@@ -29,9 +29,14 @@ func (o outcome) senderError() error {
 
 // conclude ends a running message. t and l are its ticket and lane, which may be nil.
 func (m *Mailbox[T]) conclude(t *Ticket, l *lane[T], o outcome) {
-	m.stopRunning(t, l)
+	wasActive := t == nil || !t.isAside
+	if wasActive {
+		m.stopRunning(t, l)
+	} else {
+		l.countDelayed(-1)
+	}
 	m.size--
-	m.finish(t, l, true, o)
+	m.finish(t, l, wasActive, o)
 }
 
 // finish counts an outcome, frees the message's keys, and only then wakes its senders.
@@ -78,6 +83,13 @@ func (m *Mailbox[T]) remove(t *Ticket, o outcome) {
 	case awaitingLimit:
 		m.endLimitWait(t)
 		x.removed--
+	case stashed, unanswered:
+		m.takeAside(t)
+		x.removed--
+		if was == unanswered {
+			l.countDelayed(-1)
+			t.context.Cancel()
+		}
 	default:
 	}
 	m.freeLine(t)
@@ -103,7 +115,7 @@ func (m *Mailbox[T]) record(s *slot[T], o outcome) {
 		serial, announce = m.deadLetter(s, o)
 	}
 	if o.fate == dead && announce == nil { // its carrier still has it, which is safer than our memory
-		if m.hasOrder(s) && !t.Carried.IsUnordered { // if it went back, later messages would run before it came again
+		if m.hasOrder(s) && !t.Carried.IsUnordered && !t.isAside { // if it went back, later messages would run before it came again
 			m.retry(s, m.env.Clock.Now().Add(time.Second))
 			return
 		}

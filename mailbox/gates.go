@@ -37,7 +37,7 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 	gateOf := func(w *Waiter) *deadlock.Gate {
 		var l *lane[T]
 		switch s := w.sender; {
-		case w.isOver():
+		case w.isOver(), s == nil && w.ticket.isAside && w.ticket.phase != stashed: // no handler here holds that up
 			return nil
 		case s == nil && w.ticket.phase == running && !isBlocked:
 			return byTicket[w.ticket]

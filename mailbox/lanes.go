@@ -7,12 +7,13 @@ type lane[T any] struct {
 	message.Key
 	head, tail *link[T] // those behind the first
 
-	uses    int32 // by messages in any phase, and by an owner
-	active  int32 // past the backlog: one, or the members of one batch
-	running int32
-	waiting int32 // in the backlog
-	delayed int32 // by the Delay behaviour
-	isOpen  bool  // its only active message is ready, so a batch could take the backlog with it
+	uses        int32 // by messages in any phase, and by an owner
+	active      int32 // past the backlog: one, or the members of one batch
+	running     int32
+	waiting     int32 // in the backlog
+	delayed     int32 // by Delay or Debounce, or until they are answered
+	isReordered bool  // earlier messages may have been put behind the active one
+	isOpen      bool  // its only active message is ready, so a batch could take the backlog with it
 }
 
 type link[T any] struct {
@@ -52,16 +53,26 @@ func (m *Mailbox[T]) joinLane(l *lane[T], k *keys) *lane[T] {
 // leaveLane gives up a message's key. If the message was active, the next of that key becomes ready.
 func (m *Mailbox[T]) leaveLane(l *lane[T], wasActive bool) {
 	if wasActive {
-		l.active--
-		if l.active == 0 && l.waiting > 0 {
-			next := m.promote(l)
-			m.makeReady(&next, m.config.Workers > 1)
-		}
+		m.passLane(l)
 	}
+	m.recallSenders(l)
+	m.unuseLane(l)
+}
+
+// recallSenders is called when a key takes less of the mailbox.
+func (m *Mailbox[T]) recallSenders(l *lane[T]) {
 	if m.more.senders.HasKeys() {
 		m.more.senders.MessageEnded(laneMark+l.Name, m)
 	}
-	m.unuseLane(l)
+}
+
+// passLane is called for a message that is no longer active.
+func (m *Mailbox[T]) passLane(l *lane[T]) {
+	l.active--
+	if l.active == 0 && l.waiting > 0 {
+		next := m.promote(l)
+		m.makeReady(&next, m.config.Workers > 1 && !l.isReordered)
+	}
 }
 
 func (m *Mailbox[T]) unuseLane(l *lane[T]) {
@@ -80,6 +91,21 @@ func (m *Mailbox[T]) putBehind(s *slot[T]) {
 	l, added := s.lane, m.more.spareLinks.take(&m.pools.links)
 	added.slot = *s
 	l.append(added)
+	s.ticket.enter(behind)
+	m.countBehind(l, 1)
+}
+
+// insertBehind is putBehind for a message that has been active, and goes before those that came later.
+func (m *Mailbox[T]) insertBehind(s *slot[T]) {
+	l := s.lane
+	at := &l.head
+	for *at != nil && (*at).rank.seq() < s.rank.seq() {
+		at = &(*at).next
+	}
+	*at = &link[T]{slot: *s, next: *at}
+	if (*at).next == nil {
+		l.tail = *at
+	}
 	s.ticket.enter(behind)
 	m.countBehind(l, 1)
 }

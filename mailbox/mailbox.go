@@ -135,6 +135,7 @@ type extras[T any] struct {
 	limited map[*Ticket]*limited[T]
 	byAge   []*Ticket // for DropOldest
 	flows   *flows[T]
+	asides  *asides[T] // made on first use
 
 	spareLinks   spares[link[T]]
 	spareLanes   spares[lane[T]]

@@ -237,16 +237,7 @@ func (m *Mailbox[T]) keepsLaneOrder(s *slot[T]) bool {
 	if l == nil || l.active == 1 && (l.waiting == 0 || s.rank.seq() < m.firstBehind(l).rank.seq()) {
 		return true
 	}
-	at := &l.head
-	for *at != nil && (*at).rank.seq() < s.rank.seq() {
-		at = &(*at).next
-	}
-	*at = &link[T]{slot: *s, next: *at}
-	if (*at).next == nil {
-		l.tail = *at
-	}
-	s.ticket.enter(behind)
-	l.waiting++
+	m.insertBehind(s)
 	if l.active--; l.active > 0 {
 		return false
 	}

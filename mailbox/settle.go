@@ -48,6 +48,13 @@ func (w *worker[T]) settle(err error, panicked bool) {
 
 	var run attempt
 	run.context, run.err, run.panicked, run.reply = c, err, panicked, c.TakeReply()
+	if wish := m.takeWish(c); wish != nil {
+		defer wish.owner.CountAside(-1)
+		if err == nil && len(w.taken) > 0 && !w.taken[0].ticket.isMoot() {
+			w.setAside(wish, c)
+			return
+		}
+	}
 	all, results := w.taken, resultsOf(err, c)
 	for i := 0; len(w.taken) > 0; i++ {
 		if results != nil {
@@ -59,6 +66,22 @@ func (w *worker[T]) settle(err error, panicked bool) {
 	w.taken = all[:0]
 	c.Cancel()
 }
+
+// setAside is settle for a handler that has stashed its message, or deferred its reply.
+func (w *worker[T]) setAside(wish *aside[T], c *message.Context) {
+	s := w.taken[0]
+	clear(w.taken)
+	if w.taken = w.taken[:0]; s.ticket != nil {
+		s.ticket.context = nil
+	}
+	if wish.isStash {
+		defer c.Cancel()
+	}
+	w.mailbox.setAside(&s, wish, c)
+}
+
+// isMoot reports whether a running message has expired or been revoked. t may be nil.
+func (t *Ticket) isMoot() bool { return t != nil && (t.hasExpired || t.isRevoked) }
 
 // resultsOf returns the result of each message of a batch, or nil if err stands for all.
 func resultsOf(err error, c *message.Context) []error {
@@ -77,7 +100,7 @@ func resultsOf(err error, c *message.Context) []error {
 func (w *worker[T]) settleFirst(run *attempt) {
 	m, s := w.mailbox, &w.taken[0]
 	t := s.ticket
-	run.isMoot = t != nil && (t.hasExpired || t.isRevoked) || run.err != nil && t.isAbandoned(m.env.Clock)
+	run.isMoot = t.isMoot() || run.err != nil && t.isAbandoned(m.env.Clock)
 
 	var d supervisor.Decision
 	hasMoved := run.err == message.ErrMoved //nolint:errorlint // our own mark

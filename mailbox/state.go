@@ -27,6 +27,13 @@ type Untyped interface {
 	Detach(c *message.Context) (work *message.Context, done func(error))
 	OriginalBatch(c *message.Context) (batch any, isCarried bool)
 
+	Stash(c *message.Context, maxEntities int) error
+	Unstash(owner *message.Key)
+	DeferReply(c *message.Context) (give func(message.Reply, error), err error)
+	Withdraw(c *message.Context)
+	EndAsides(owner *message.Key, isStop bool)
+	IsOvertaking(key string) bool
+
 	KeepKey(key string)
 	ReleaseKey(key string)
 

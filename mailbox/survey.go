@@ -27,12 +27,15 @@ const (
 	RunningKey
 	NoSlot // under a limit, by key or shared, on what runs together
 	Debouncing
+	InStash
+	Unanswered
 )
 
 // Survey is what an operator wants to know of a mailbox.
 type Survey struct {
 	Ledger                          Ledger
 	Running, Parked, Later, Senders int
+	Stashed, Unanswered             int
 	Oldest                          time.Duration // the age of the oldest message that is due, since a Survey first saw it
 
 	Cause Cause         // if messages are waiting
@@ -73,6 +76,9 @@ func (m *Mailbox[T]) Survey() Survey {
 	}
 	x, now, c := m.extras(), m.env.Clock.Now(), m.takeCensus()
 	s.Parked, s.Later, s.Oldest = len(x.parks), x.nScheduled, x.sightings.age(now, c.oldest, m.seq)
+	if x.asides != nil {
+		s.Stashed, s.Unanswered = x.asides.stashed, x.asides.unanswered
+	}
 
 	until, canStart := clock.Never, m.countReady() > 0 && m.lineHolds == 0
 	throttle := slices.IndexFunc(x.windows, func(w rate.Window) bool { return w.Free(now) == 0 })
@@ -101,6 +107,10 @@ func (m *Mailbox[T]) Survey() Survey {
 		s.Cause, until = Delaying, m.heldUntil()
 	case m.countReady() == 0 && c.runningKey != "":
 		s.Cause, s.Key = RunningKey, c.runningKey
+	case m.countReady() == 0 && s.Stashed > 0:
+		s.Cause = InStash
+	case m.countReady() == 0 && s.Unanswered > 0:
+		s.Cause = Unanswered
 	}
 	if until != clock.Never && until > now {
 		s.For = time.Duration(until - now)
@@ -126,6 +136,11 @@ func (m *Mailbox[T]) takeCensus() census {
 			if key.Data.held.waiting > 0 && (c.heldAt == nil || isMoreWaitedFor(key, c.heldAt)) {
 				c.heldAt = key
 			}
+		}
+	}
+	if x.asides != nil {
+		for _, a := range x.asides.byTicket {
+			see(&a.slot)
 		}
 	}
 	for _, waiting := range x.limited {

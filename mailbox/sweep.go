@@ -42,6 +42,7 @@ func (m *Mailbox[T]) Sweep() {
 
 func (m *Mailbox[T]) settleLeftOver() {
 	defer m.beginSettling()()
+	m.failUnanswered()
 	x := m.more
 	unhandled := fmt.Errorf("%w: %q ended before the message was handled", sentinel.ErrStopped, m.name())
 	if m.state.HasFailed {
@@ -90,7 +91,8 @@ func (m *Mailbox[T]) settleLeftOver() {
 // evict starts every message that waits, and returns them in the order in which they would have run.
 func (m *Mailbox[T]) evict() []slot[T] {
 	x := m.more
-	var lined, notDue []slot[T]
+	lined := m.evictStashes()
+	var notDue []slot[T]
 	noteIfNotDue := func(s *slot[T]) bool {
 		if !s.isRemoved() && (s.ticket == nil || s.ticket.phase != retrying) {
 			notDue = append(notDue, *s)

@@ -17,6 +17,8 @@ func (m *Mailbox[T]) next() *slot[T] {
 	switch {
 	case s == nil || m.soloRuns || m.lineHolds > 0 && !s.rank.holdsLine() || s.ticket.runsAlone() && m.running > 0:
 		return nil
+	case s.lane != nil && s.lane.isReordered && m.yieldToUnstashed(s):
+		return m.next()
 	case s.lane != nil && s.lane.running > 0 && s.lane.Turn != m.turn:
 		return nil // it is a retried member of a batch, and another of its key runs
 	}

@@ -34,6 +34,7 @@ type Ticket struct {
 	hasExpired bool // while it was running
 	hasStarted bool
 	hasRun     bool // an attempt has ended that no Limit refused
+	isAside    bool // so it has no worker, and its key has gone on; see aside.go
 	isPrivate  bool // nothing but its own sender has it, if even that
 	isSpent    bool // and its message has simply succeeded, so it can serve another
 
@@ -96,7 +97,9 @@ const (
 	unposted  phase = iota
 	scheduled       // sent for later, and outside the capacity
 	delayed         // by the Delay behaviour
-	behind          // an earlier message of its key is unfinished
+	stashed
+	unanswered // its handler has returned, and deferred its reply
+	behind     // an earlier message of its key is unfinished
 	ready
 	held // back, by the limit of a key
 	retrying

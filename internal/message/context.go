@@ -31,7 +31,18 @@ type Key struct {
 	Name  string
 	Owner KeyOwner
 	Turn  uint32 // numbers the last time that a worker took a message of it, among all keys. It wraps round
+	aside atomic.Int32
 }
+
+// CountAside counts messages that its entity has set aside. k may be nil.
+func (k *Key) CountAside(n int32) {
+	if k != nil {
+		k.aside.Add(n)
+	}
+}
+
+// HasAside reports whether there are any.
+func (k *Key) HasAside() bool { return k.aside.Load() > 0 }
 
 // KeyOwner is what a mailbox's handler keeps for a key.
 type KeyOwner interface {
@@ -72,6 +83,7 @@ type Details struct {
 	own      Cancellation
 	answer   answer
 
+	isBeside      bool // see [Context.Beside]
 	IsDetached    bool // it is of work that runs beside the handlers
 	IsCancellable bool // by itself, as a request or a carried message is
 	IsRequest     bool
@@ -122,7 +134,7 @@ func NewContext(actor Actor, meta *Meta) *Context { return new(Detailed).Init(ac
 // Beside returns a Context for more work on the same message, which is live whatever has become of c.
 func (c *Context) Beside() *Context {
 	other := NewContext(c.Actor, c.Meta)
-	other.Key, other.Attempt = c.Key, c.Attempt
+	other.Key, other.Attempt, other.Details.isBeside = c.Key, c.Attempt, true
 	return other
 }
 
@@ -151,6 +163,11 @@ func (c *Context) Returned() { c.state.Or(hasReturned) }
 
 // IsRunning reports whether that code has yet to return. c may be nil.
 func (c *Context) IsRunning() bool { return c != nil && c.state.Load()&hasReturned == 0 }
+
+// IsHandling reports whether c is that of a message's handler, which has yet to return.
+func (c *Context) IsHandling() bool {
+	return c.IsRunning() && c.Attempt > 0 && (c.Details == nil || !c.Details.isBeside)
+}
 
 // IsReusable reports whether c can serve the next message too.
 func (c *Context) IsReusable() bool { return c.state.Load() == 0 }

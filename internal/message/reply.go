@@ -13,6 +13,9 @@ type reply[R any] struct{ value R }
 
 func (r *reply[R]) Boxed() any { return r.value }
 
+// NewReply holds a value.
+func NewReply[R any](value R) Reply { return &reply[R]{value} }
+
 // ValueOf returns an answer as an R, if it is one.
 func ValueOf[R any](r Reply) (value R, ok bool) {
 	if typed, ok := r.(*reply[R]); ok {
@@ -65,6 +68,17 @@ func SetReply[R any](c *Context, value R, replace bool) error {
 	}
 	d.hasReplied = true
 	return nil
+}
+
+// HasReplied reports whether SetReply has given one.
+func (c *Context) HasReplied() bool {
+	d := c.Details
+	if d == nil || !d.TakesReply {
+		return false
+	}
+	d.answer.mu.Lock()
+	defer d.answer.mu.Unlock()
+	return d.hasReplied
 }
 
 // TakeReply returns what SetReply has given, or nil, and undoes that.

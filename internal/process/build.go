@@ -135,11 +135,17 @@ func (p *Process) teardown(task *message.Context) {
 	if in != nil {
 		in.isEnding.Store(true) // so it gets no more children
 	}
-	hasChildren := p.more != nil && p.more.first != nil
+	hasChildren, isClosed := p.more != nil && p.more.first != nil, p.isClosed
 	p.mu.Unlock()
 	if in == nil {
 		return
-	} else if hasChildren {
+	}
+	if p.entity != nil && p.entity.key.HasAside() {
+		p.def.Mailbox.EndAsides(p.entity.key, true)
+	} else if p.entity == nil && !isClosed {
+		p.def.Mailbox.EndAsides(nil, false)
+	}
+	if hasChildren {
 		p.dismissChildren(task)
 	}
 	in.lifetime.Cancel() // before the hook, which may wait for goroutines that use this context

@@ -130,6 +130,9 @@ func (set *EntitySet) enter(c *message.Context) (*entity, error) {
 		case isStopping:
 			e.block(c.Waiter(), itsEnd, e.Done())
 			c.Key.Owner = nil
+			if e.def.Mailbox.IsOvertaking(c.Key.Name) { // the stash of that one goes first
+				return nil, new(scope.NotNow)
+			}
 			continue
 		case isClosed: // the set's drain has run out of time
 			return nil, mailbox.ErrStopped(e.Name(), false)

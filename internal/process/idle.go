@@ -47,16 +47,29 @@ func (set *EntitySet) setTimer() {
 
 // takeIdle returns the entity that has been idle longest, if that is since before a time, and otherwise nil. It needs the lock.
 func (set *EntitySet) takeIdle(since clock.Time) *entity {
+	var waiting []*entity // for messages that they have set aside, and so as good as used now
+	defer func() {
+		for _, e := range waiting {
+			heap.Push(&set.idle, idleEntry{use{at: set.owner.now()}, e})
+		}
+	}()
 	for len(set.idle) > 0 && set.idle[0].at <= since {
 		top := &set.idle[0]
 		e := top.entity
 		e.mu.Lock()
 		isAvailable := !e.isInUse && (e.more == nil || e.more.stop == nil)
 		last := use{e.usedAt, e.usedIn}
+		isWaiting := isAvailable && e.key.HasAside()
 		isPutBack := isAvailable && last != top.use
-		e.isQueued = isPutBack
+		if e.isQueued = isPutBack || isWaiting; isWaiting {
+			e.usedAt, e.usedIn = set.owner.now(), 0
+		}
 		e.mu.Unlock()
-		if isPutBack {
+		if isWaiting {
+			waiting = append(waiting, e)
+			heap.Pop(&set.idle)
+			continue
+		} else if isPutBack {
 			top.use = last
 			heap.Fix(&set.idle, 0)
 			continue

@@ -122,6 +122,9 @@ func (in *Incarnation) Original(c *message.Context) (any, bool) {
 	return msg, msg != nil && err == nil
 }
 
+// Withdraw undoes any Stash or DeferReply of a handler that has failed.
+func (in *Incarnation) Withdraw(c *message.Context) { in.process.def.Mailbox.Withdraw(c) }
+
 // ErrForeignContext is the error of a handler that a stage has called with a context of its own.
 var ErrForeignContext = sentinel.Invalidf("a stage must pass on the context that it was given, or one derived from it")
 
@@ -150,6 +153,7 @@ func SoleOwner[T any](receive func(context.Context, T) error) func(context.Conte
 		in.isBroken.Store(false)
 		if err != nil {
 			c.TakeReply() // a stage may try again
+			in.Withdraw(c)
 		}
 		return err
 	}

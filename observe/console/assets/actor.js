@@ -15,6 +15,8 @@ const waits = new Map(Object.entries({
   "rate limit": ["Rate limit", "warn", "It is held back by its rate limit."],
   "concurrency limit": ["Concurrency limit", "warn", "As many messages are running as a limit allows, for their key or on all nodes."],
   "debounce": ["Debounce", "", "Its messages are held until their keys are quiet."],
+  "stash": ["Stash", "warn", "The actor has stashed its messages, and has yet to take them back."],
+  "deferred reply": ["Deferred reply", "warn", "The actor has deferred its replies, and has yet to give them."],
   "busy workers": ["Busy workers", "warn", "All its workers are busy."],
   "batch": ["Batch", "", "It is waiting for a batch to fill."],
   "delay": ["Delay", "", "Its messages are held for their delay."],
