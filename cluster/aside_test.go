@@ -53,7 +53,7 @@ func TestAStashFollowsItsKeyToTheNextOwner(t *testing.T) {
 			check.OK(t, actors.Send(bg, client.System, knock{key, 2}))
 			check.OK(t, actors.Send(bg, client.System, knock{key, 3}))
 			askers.Go(func() {
-				reply, err := actors.Request[int](within(t, time.Hour), client.System, knock{key, 4})
+				reply, err := actors.Request[int](within(t, time.Minute), client.System, knock{key, 4})
 				check.True(t, reply == 4 && err == nil, "got %d, %v", reply, err)
 			})
 		}

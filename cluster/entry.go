@@ -115,7 +115,7 @@ func (n *Node) handled(m *message, l load) {
 	m.keyState.leave(l.count)
 	n.ledger.Handled += int64(l.count)
 	g.vacate(m, l)
-	g.conclude(m, l.count, transport.Result{}, nil)
+	m.conclude(transport.Result{}, nil)
 }
 
 // apply takes in what the instance of a placed message has answered.
@@ -131,7 +131,6 @@ func (n *Node) apply(m *message, record session.Record, r *session.Result) {
 	case r.Ending == session.Moved && r.Key != e.key && (wasAsking || e.key != "") && !e.isRekeyed && g.isEntities:
 		g.vacate(&e.message, e.load())
 		e.key, e.keyState, e.flow, e.isRekeyed = r.Key, g.find(r.Key), g.flows.find(e.flowKey), true
-		g.rekeyed++
 		g.occupy(e)
 	default:
 		e.instance.returnedAt = time.Now()
@@ -224,14 +223,11 @@ func (n *Node) finish(e *entry, result transport.Result, err error) {
 	} else {
 		e.group.vacate(&e.message, e.load())
 	}
-	e.group.conclude(&e.message, 1, result, err)
+	e.conclude(result, err)
 }
 
-// conclude is the last step for so many equal messages. One that has a waiter is equal to no other.
-func (g *group) conclude(m *message, count int, result transport.Result, err error) {
-	if m.isRekeyed {
-		g.rekeyed -= count
-	}
+// conclude is the last step for a message, or several equal ones. One that has a waiter is equal to no other.
+func (m *message) conclude(result transport.Result, err error) {
 	if m.want != transport.Nothing {
 		m.waiter.finish(result, err)
 	}

@@ -44,10 +44,10 @@ func (g *group) debounces(flowKey string) bool {
 }
 
 func (g *group) pickOwner(key, typ string) (*instance, uint64) {
-	inst := g.holder(key)
-	switch {
-	case key == "" && (inst == nil || g.rekeyed > 0 || !inst.takes(typ)):
-		// Always the same one, which answers with the keys in order.
+	switch inst := g.holder(key); {
+	case key == "":
+		// Always the same one, which answers with the keys in order. It is asked even if it has them all,
+		// since a message that stayed there with no key, as in a stash, would hold up every other once they moved.
 		if inst = g.highest(g.node.self.id, typ); inst != nil && inst.usable() {
 			return inst, 0
 		}
@@ -59,11 +59,11 @@ func (g *group) pickOwner(key, typ string) (*instance, uint64) {
 	return nil, 0
 }
 
-// holder returns the instance that has said that it runs an entity, or nil. For a key that is not known, it must run them all.
+// holder returns the instance that has said that it runs an entity, or nil.
 func (g *group) holder(key string) *instance {
 	hash := shards.HashOf(key)
 	for _, inst := range g.instances {
-		if c := inst.claim; c != nil && c.Runs(hash) && (key != "" || c.RunsAll()) {
+		if c := inst.claim; c != nil && c.Runs(hash) {
 			return inst
 		}
 	}

@@ -39,7 +39,6 @@ type group struct {
 	held        int
 	turn        int // breaks ties; it moves with each message that is placed
 	undelivered int // placed on this node, and not yet in its mailbox
-	rekeyed     int // whose keys an instance has had to find
 	isStirred   bool
 }
 

@@ -53,16 +53,6 @@ func (b *Bits) Bytes() (data []byte) {
 // Has reports whether a shard is in the set.
 func (b *Bits) Has(shard int) bool { return b[shard/64]>>(shard%64)&1 == 1 }
 
-// IsFull reports whether all are.
-func (b *Bits) IsFull() bool {
-	for _, word := range b {
-		if ^word != 0 {
-			return false
-		}
-	}
-	return true
-}
-
 // Add puts a shard in the set.
 func (b *Bits) Add(shard int) { b[shard/64] |= 1 << (shard % 64) }
 

@@ -41,9 +41,6 @@ func (c *Claim) Runs(key Hash) bool {
 	return c.Holds.Has(key.Shard()) && !isExcepted
 }
 
-// RunsAll reports whether that holds for every key.
-func (c *Claim) RunsAll() bool { return c.Holds.IsFull() && len(c.Excepted) == 0 }
-
 func (c *Claim) isSame(other *Claim) bool {
 	return c.Term == other.Term && c.Types == other.Types && c.IsReady == other.IsReady && c.Wants == other.Wants && c.Holds == other.Holds &&
 		slices.Equal(c.Busy, other.Busy) && slices.Equal(c.Excepted, other.Excepted)

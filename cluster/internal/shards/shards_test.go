@@ -166,7 +166,9 @@ func deliverAtRandom(t *testing.T, seed uint64) {
 		held = held.Or(n.Holds)
 		check.True(t, n.Holds == n.findPreferred(othersOf(n), needs), "a node does not hold the shards for which it is best")
 	}
-	check.True(t, held.IsFull(), "a shard has no owner")
+	for shard := range Count {
+		check.True(t, held.Has(shard), "shard %d has no owner", shard)
+	}
 }
 
 func othersOf(n *node) (others []*Claim) {
