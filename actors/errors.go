@@ -35,6 +35,8 @@ var (
 	// ErrWaiting is what [System.Health] gives when messages wait for a build that takes
 	// them, as they may during a deploy, and that nothing else is wrong.
 	ErrWaiting = sentinel.ErrWaiting
+	// ErrMissed says that a listener was ended because it, or its node, did not keep up; see [Listen].
+	ErrMissed = sentinel.ErrMissed
 	// ErrRestartLimit says that an actor stopped because it passed supervisor.MaxRestarts.
 	ErrRestartLimit = sentinel.ErrRestartLimit
 )

@@ -12,6 +12,7 @@ import (
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/router"
+	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/mailbox"
 )
 
@@ -25,6 +26,7 @@ const (
 	KindSubscription Kind = "subscription" // Subscribe, SubscribeBatch
 	KindHandler      Kind = "handler"      // Handle
 	KindResponder    Kind = "responder"    // Respond
+	KindListeners    Kind = "listeners"    // Listen: the sum of all those of one type
 )
 
 // ActorInfo describes one actor.
@@ -35,7 +37,7 @@ type ActorInfo struct {
 	Type      string // of its messages
 	Stats     Stats
 	Running   int // handlers
-	Children  int // for Entities, the entities
+	Children  int // for Entities, the entities; for listeners, how many there are
 	Restarts  int64
 	Parked    int // keys
 	Paused    bool
@@ -106,6 +108,11 @@ func (s *System) Actors() iter.Seq[ActorInfo] {
 				return
 			}
 		}
+		for set := range s.core().ListenerSets {
+			if info := describeListeners(set); info.Children > 0 && !yield(info) {
+				return
+			}
+		}
 	}
 }
 
@@ -113,6 +120,9 @@ func (s *System) Actors() iter.Seq[ActorInfo] {
 func (s *System) Actor(name string) (ActorInfo, error) {
 	a, err := s.core().Find(name)
 	if err != nil {
+		if info, ok := s.findListeners(name); ok {
+			return info, nil
+		}
 		return ActorInfo{}, err
 	}
 	return describeActor(a), nil
@@ -128,6 +138,8 @@ func (s *System) setPaused(name string, paused bool) error {
 	a, err := s.core().Find(name)
 	if err == nil {
 		a.Process().SetPaused(paused)
+	} else if _, ok := s.findListeners(name); ok {
+		return sentinel.Unsupportedf("%q are paused and resumed one by one, through their Refs", name)
 	}
 	return err
 }

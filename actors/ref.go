@@ -55,7 +55,7 @@ func (r *Ref[T]) Stop(ctx context.Context) error {
 // Done returns a channel that is closed once the actor has stopped.
 func (r *Ref[T]) Done() <-chan struct{} { return r.actor().Process().Done() }
 
-// Err returns the failure for which a supervisor stopped the actor, or nil.
+// Err returns the failure for which a supervisor stopped the actor, or that ended a listener, or nil.
 func (r *Ref[T]) Err() error { return r.actor().Process().Err() }
 
 // Pause keeps messages from starting. Those that are running finish, and new
@@ -69,7 +69,7 @@ func (r *Ref[T]) Resume() { r.actor().Process().SetPaused(false) }
 func (r *Ref[T]) Stats() Stats { return Stats(r.actor().Mailbox().Ledger()) }
 
 // PID returns the actor's protoactor address. A plain protoactor actor can send
-// it a T, request a reply, and watch it. Stop and Poison both drain it.
+// it a T, request a reply, and watch it. Stop and Poison both drain it. A listener has none.
 //
 // A protoactor send can neither wait nor fail, so a message of the wrong type,
 // or one that finds the mailbox full or draining, becomes a dead letter. A

@@ -23,7 +23,8 @@ func OnlyFor(subscription string) SendOption {
 	return router.SendOption{Kind: router.OnlyFor, Name: subscription}
 }
 
-// OnTopic sends one message to this topic, in place of its type's.
+// OnTopic sends one message to this topic, in place of its type's. If the type goes to a broker, the topic is the
+// broker's. In memory and the cluster, a Publish reaches those who [Listen] on the topic, and no subscription.
 func OnTopic(name string) SendOption { return router.SendOption{Kind: router.OnTopic, Name: name} }
 
 // ByKey gives the message its key, in place of the type's registered [Key].

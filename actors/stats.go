@@ -15,8 +15,8 @@ import (
 type Stats struct {
 	Accepted int64
 	Handled  int64
-	Failed   int64 // the error went to a waiting sender, or the request expired
-	Dropped  int64 // by dedup, an overflow rule or an Ignore policy
+	Failed   int64 // the error went to a waiting sender or a listener's Ref, or the request expired
+	Dropped  int64 // by dedup, an overflow rule, an Ignore policy or a listener's end
 	Dead     int64 // became dead letters
 	Released int64 // given back to their carrier
 	Pending  int64 // queued, held or running
@@ -41,7 +41,7 @@ type SystemStats struct {
 
 // Stats adds up the ledgers. It visits every actor.
 func (s *System) Stats() SystemStats {
-	var sum mailbox.Ledger
+	_, sum := s.listenerGroups()
 	living, ended := s.core().Tree().Directory.All()
 	for _, g := range ended {
 		sum.Add(g.Ledger)
@@ -55,6 +55,7 @@ func (s *System) Stats() SystemStats {
 // Group is the sum of some actors, past and present, for a metric. A subscription,
 // handler or Entities is a group by its name, and spawned actors are one by their
 // type of message. The first 200 groups have their names, and the rest are "other".
+// The listeners of each type are one more.
 type Group struct {
 	Name     string
 	Actors   int // now
@@ -76,6 +77,8 @@ func (s *System) Groups() []Group {
 		g.Actors, g.Restarts, g.Later, g.Oldest = g.Actors+1, g.Restarts+info.Restarts, g.Later+info.Later, max(g.Oldest, info.Oldest)
 		(*mailbox.Ledger)(&g.Stats).Add(mailbox.Ledger(info.Stats))
 	}
+	listeners, _ := s.listenerGroups()
+	groups = append(groups, listeners...)
 	slices.SortFunc(groups, func(a, b Group) int { return cmp.Compare(a.Name, b.Name) })
 	return groups
 }

@@ -52,6 +52,7 @@ type Config struct {
 	// WindowMessages and WindowBytes limit what this node has sent to one remote
 	// subscription and not yet heard the end of. Past either, senders wait. The
 	// defaults are 10,000 and 32 MiB. One key may take no more than it leaves free.
+	// WindowBytes also limits what is on its way to one node's listeners, which miss the messages past it.
 	WindowMessages int
 	WindowBytes    int
 

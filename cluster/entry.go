@@ -17,11 +17,13 @@ import (
 type message struct {
 	kind     *session.Kind
 	key      string
-	keyState *keyState // once it is in the window
-	flow     *flow     // the same, if it has a flow key
-	instance *instance // where it was last placed
-	waiter   *waiter   // nil unless its sender waits
+	keyState *keyState    // once it is in the window
+	flow     *flow        // the same, if it has a flow key
+	instance *instance    // where it was last placed
+	waiter   *waiter      // nil unless its sender waits
+	topic    *remoteTopic // if it is for listeners; it then has no other field but topicUse
 
+	topicUse   topicUse
 	want       transport.Want
 	isRekeyed  bool
 	mayHaveRun bool

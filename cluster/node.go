@@ -73,6 +73,7 @@ type Node struct {
 	// Routing:
 	table       ownTable
 	routes      routes
+	topics      topics
 	later       schedule
 	local       localDeliveries
 	stirred     []*group
@@ -116,7 +117,7 @@ func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 		sys: sys, cfg: cfg, clock: clock.New(), connected: make(chan struct{}), leaveOnce: once{done: make(chan struct{})}, joining: true,
 		peers: map[string]*peer{}, byName: map[string]*peer{}, lost: map[string]time.Time{}, handOverWake: make(chan struct{}, 1), lookedAt: time.Now(), claims: claims{}, dialling: map[string]bool{},
 		table: ownTable{version: 1, listeners: map[uint64]*listener{}, entities: map[string]*listener{}},
-		local: localDeliveries{unsettled: map[*localDelivery]struct{}{}},
+		local: localDeliveries{unsettled: map[*localDelivery]struct{}{}}, topics: newTopics(),
 	}
 	if n.net, err = listen(ctx, newID(), &n.cfg); err != nil {
 		return nil, err

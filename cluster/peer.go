@@ -41,6 +41,7 @@ type peer struct {
 	finders   map[uint64][]func(error)
 	needs     map[string]*shards.Bits // by the name of an Entities
 	seen      uint64                  // the version of this node's table that it has
+	topics    peerTopics
 
 	keepsNoPermits bool // its build has no shared limits
 
@@ -69,6 +70,7 @@ func (n *Node) forget(p *peer) {
 		n.lost[p.addr] = time.Now()
 	}
 	n.dropTable(p)
+	n.dropTopics(p)
 	n.sharing.tally.CloseFeed(p.id)
 	p.out.close()
 	if p.in != nil {
@@ -81,6 +83,7 @@ func (n *Node) forget(p *peer) {
 func (n *Node) markGone(p *peer) {
 	n.roster.MarkGone(p.id)
 	n.forget(p)
+	delete(n.topics.gaps.since, p.id)
 	n.reconcile()
 }
 
@@ -108,13 +111,14 @@ func (n *Node) restartSession(p *peer) {
 // this node's table and, if mutual, has sent its own.
 func (n *Node) inStep(version uint64, mutual bool) bool {
 	for _, p := range n.peers {
-		isOutOfReach := p.isDown && (!p.known || !p.refusedAt.IsZero())
-		if !isOutOfReach && !p.leaving && (p.seen < version || mutual && !p.known) {
+		if !p.isOutOfReach() && !p.leaving && (p.seen < version || mutual && !p.known) {
 			return false
 		}
 	}
 	return true
 }
+
+func (p *peer) isOutOfReach() bool { return p.isDown && (!p.known || !p.refusedAt.IsZero()) }
 
 // watch is the node's one periodic task.
 func (n *Node) watch() {

@@ -82,6 +82,9 @@ func (r *receiver) close() {
 type arrivals receiver
 
 func (a *arrivals) Endpoint(id uint64) session.Endpoint {
+	if id == topicsEndpoint || id == gapsEndpoint {
+		return &topicInbox{a.node, a.peer, id == gapsEndpoint}
+	}
 	a.node.mu.Lock()
 	defer a.node.mu.Unlock()
 	if l := a.node.table.listeners[id]; l != nil {
@@ -107,6 +110,8 @@ func (a *arrivals) Told(c *wire.Control) (answer *wire.Control, err error) {
 	case c.GetPermits() != nil: // which changes nothing that reconcile looks at
 		n.signal()
 		return nil, n.sharing.tally.Receive(p.id, c.GetPermits())
+	case c.GetTopics() != nil: // nor does this
+		return nil, n.applyTopics(p, c.GetTopics())
 	default:
 		p.seen = max(p.seen, c.GetSeen())
 	}

@@ -22,13 +22,14 @@ type sender struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	told   uint64 // the version of the roster that its pings have carried
+	topics topicFeed
 
 	conn        net.Conn
 	connectedAt time.Time
 	resumes     bool // it has had a connection
 }
 
-// openSession begins a new one with a peer, which gets all that this node knows of shared limits, and then its whole table.
+// openSession begins a new one with a peer, which gets all that this node knows of shared limits, its topics, and then its whole table.
 func (n *Node) openSession(p *peer) {
 	n.sessions++
 	s := &sender{node: n, peer: p, number: n.sessions}
@@ -49,7 +50,14 @@ func (s *sender) close() {
 
 func (s *sender) takeBack() {
 	lost := errLost(s.peer)
-	s.TakeAll(func(m *message, record session.Record, hasLeft bool) { s.node.failOver(m, record, hasLeft, lost) })
+	s.TakeAll(func(m *message, record session.Record, hasLeft bool) {
+		if m.topic != nil {
+			m.topic.ended(m.topicUse, load{1, record.Size()}, false)
+		} else {
+			s.node.failOver(m, record, hasLeft, lost)
+		}
+	})
+	s.node.tellGaps()
 }
 
 func (s *sender) keepConnected() {
@@ -148,15 +156,27 @@ func (a *answers) Answered(pong *wire.Pong) {
 
 func (a *answers) Notice() (*wire.Control, bool) {
 	news, isDumping := a.node.sharing.tally.Next(a.peer.id)
-	if news == nil {
-		return nil, false
+	if news != nil {
+		return &wire.Control{Permits: news}, isDumping || !a.topics.hasDumped
+	} else if topics := (*sender)(a).nextTopics(); topics != nil {
+		return &wire.Control{Topics: topics}, !a.topics.hasDumped
 	}
-	return &wire.Control{Permits: news}, isDumping
+	return nil, false
 }
 
-func (a *answers) Handled(m *message, count, bytes int) { a.node.handled(m, load{count, bytes}) }
+func (a *answers) Handled(m *message, count, bytes int) {
+	if m.topic != nil {
+		m.topic.ended(m.topicUse, load{count, bytes}, true)
+	} else {
+		a.node.handled(m, load{count, bytes})
+	}
+}
 
 func (a *answers) Ended(m *message, record session.Record, result *session.Result) {
+	if m.topic != nil {
+		m.topic.ended(m.topicUse, load{1, record.Size()}, result.Ending == session.Settled)
+		return
+	}
 	if result.Err != nil {
 		result.Err.Node = a.peer.name
 	}
@@ -169,4 +189,7 @@ func (a *answers) Loaded(endpoint uint64, pending int) {
 	}
 }
 
-func (a *answers) Caught() { a.node.move() }
+func (a *answers) Caught() {
+	a.node.tellGaps()
+	a.node.move()
+}

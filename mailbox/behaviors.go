@@ -39,6 +39,9 @@ const (
 // WhenFull sets the overflow rule. A sender that waits for a dropped message
 // gets actors.ErrMailboxFull. A message from a cluster, store or broker is
 // never dropped or rejected: it waits.
+//
+// A listener differs: its rule holds for messages from other nodes too, and
+// its default is Reject, which ends the listener; see actors.Listen.
 func WhenFull(rule Overflow) Behavior {
 	return func(c *Config) {
 		c.Require(rule <= DropNewest, "WhenFull(%d): give Wait, Reject, DropOldest or DropNewest", rule)

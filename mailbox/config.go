@@ -36,6 +36,7 @@ type Config struct {
 	BatchWait    time.Duration
 	HasEntities  bool // each key has an owner, and may fill only a share of the mailbox
 	IsStateful   bool // a panic leaves the actor in need of fresh state
+	IsListener   bool // it makes no dead letter unless a policy asks for one
 	GivesReplies bool
 	Filters      []HeaderFilter
 

@@ -219,6 +219,9 @@ func (m *Mailbox[T]) decide(hooks *message.Context, run *attempt, history *super
 	if run.isMoot && run.panicked {
 		m.env.Log(slog.LevelError, "a handler panicked after its message was given up", "actor", m.owner.Name(), "error", failure)
 	}
+	if m.config.IsListener {
+		d.Directive = m.directListener(d, run)
+	}
 	needsFreshState := d.Restart || run.panicked && m.config.IsStateful
 	if !run.hasBeenRaised && (needsFreshState || d.Directive == supervisor.Stop || d.Directive == supervisor.Escalate) {
 		run.hasBeenRaised = true
@@ -249,7 +252,7 @@ func (m *Mailbox[T]) outcomeOf(s *slot[T], d supervisor.Decision) outcome {
 		return outcome{fate: dropped, err: d.Err, isIgnored: true}
 	case d.Directive == supervisor.DeadLetter || d.Directive == supervisor.Park:
 		return outcome{fate: dead, err: d.Err, parks: d.Directive == supervisor.Park && m.hasOrder(s)}
-	case t.isAwaited():
+	case t.isAwaited() || m.config.IsListener:
 		return outcome{fate: failed, err: d.Err}
 	}
 	return outcome{fate: dead, err: d.Err}

@@ -64,7 +64,7 @@ func (m *Mailbox[T]) settleLeftOver() {
 		switch {
 		case t != nil && t.Carried != nil:
 			o.fate = released
-		case t != nil && t.Owner != nil:
+		case t != nil && t.Owner != nil, m.config.IsListener && !t.isAwaited():
 			o.fate = dropped
 		case m.state.IsFinished && i >= wereRunning && t.attempts() == 0 && !t.needsReply():
 			*o = outcome{fate: dropped}

@@ -90,7 +90,9 @@ func (d *Directory) All() (living []*Process, ended []Group) {
 
 // GroupName returns that of the group in which the actor is counted, or "" for the root.
 func (p *Process) GroupName() string {
-	if p.def.group == nil {
+	if p.isListener() {
+		return p.def.Name
+	} else if p.def.group == nil {
 		return ""
 	}
 	return p.def.group.Name

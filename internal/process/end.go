@@ -62,7 +62,9 @@ func (p *Process) lastTeardown(task *message.Context) {
 
 // end takes a stopped process out of the system.
 func (p *Process) end() {
-	if p.ownsMailbox() {
+	if p.isListener() {
+		p.def.Receiver.Ended()
+	} else if p.ownsMailbox() {
 		p.def.Receiver.Ended()
 		p.def.tree.Directory.release(p, p.def.Mailbox.Ledger(), p.Info().Restarts)
 	} else if p.entity != nil {

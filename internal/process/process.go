@@ -23,6 +23,7 @@ type Settings struct {
 	Supervisor  *supervisor.Supervisor
 	Polls       []Poll
 	IsPaused    bool // at first
+	IsListener  bool
 	IdleAfter   time.Duration
 	MaxEntities int
 	StopAtOnce  int // how many of its entities may be stopping together

@@ -40,6 +40,8 @@ func (p *Process) raise(do supervisor.Directive, needsFreshState bool, err error
 	switch {
 	case p.entity != nil:
 		p.raiseEntity(do, err)
+	case p.isListener():
+		p.raiseListener(do, err)
 	case do == supervisor.Stop || do == supervisor.Escalate && p.parent.parent == nil:
 		p.Halt(err)
 	case do == supervisor.Escalate || p.countRestart(err):

@@ -106,7 +106,7 @@ func (p *Process) runStop() {
 	if isRoot {
 		extensions.close()
 	}
-	if p.entity != nil {
+	if p.entity != nil || p.isListener() {
 		p.end()
 	} else {
 		p.def.proto.stop()

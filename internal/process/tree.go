@@ -75,8 +75,10 @@ func (t *Tree) Own(c *message.Context) *message.Context {
 // adopt gives a new process its name and its place in the tree, below an incarnation.
 func (p *Process) adopt(parent *Incarnation) error {
 	p.parent = parent.process
-	if p.entity != nil {
+	if p.entity != nil || p.isListener() {
 		return p.parent.addChild(p, parent)
+	} else if p.parent.isListener() {
+		return sentinel.Unsupportedf("actor %q: a listener has no children; spawn it from the system", p.Name())
 	}
 	directory := &p.def.tree.Directory
 	if err := directory.claim(p); err != nil {
@@ -101,7 +103,7 @@ func (p *Process) addChild(child *Process, spawner *Incarnation) error {
 		child.extras().drain, child.more.horizon = x.drain, x.horizon
 	}
 	child.setMailboxState() // nobody else has it yet
-	if child.entity == nil {
+	if child.entity == nil && !child.isListener() {
 		if err := p.def.tree.spawner.spawn(child); err != nil {
 			return err
 		}

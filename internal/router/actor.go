@@ -25,7 +25,8 @@ type Actor struct {
 	self       [1]*Actor
 	entities   *process.EntitySet
 	exposure   atomic.Pointer[exposure]
-	remote     *remote // if it only stands for an actor of another node
+	remote     *remote   // if it only stands for an actor of another node
+	listener   *listener // if it is one
 }
 
 // Of returns the Actor of a process, or of its Entities. It is nil for the root.
@@ -175,6 +176,10 @@ func (a *Actor) GroupName() string {
 // Ended implements [process.Receiver]. An actor that stops with the system stays on
 // its route, so that the Publish of a late stop hook fails, and is not lost.
 func (a *Actor) Ended() {
+	if a.listener != nil {
+		a.listener.end()
+		return
+	}
 	a.stopSharing()
 	if a.kind != Spawned {
 		if !a.process.IsLeaving() {

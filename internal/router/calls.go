@@ -134,7 +134,12 @@ func Publish[T any](ctx context.Context, sys *System, msgs []T, opts []SendOptio
 	s.address.isCopied, s.address.insists = true, s.address.only != ""
 	var awaited []leg
 	for meta := s.Meta; accepted < len(msgs) && refusal == nil; s.Meta = meta {
-		if s.route, refusal = routeToSend(sys, msgs[accepted]); refusal == nil {
+		switch s.route, refusal = routeToSend(sys, msgs[accepted]); {
+		case refusal != nil:
+		case s.address.topic != "" && !s.route.isCarried():
+			s.via, s.isPlanned = nil, false
+			refusal = publishOnTopic(ctx, &s, msgs[accepted])
+		default:
 			s.via = s.route.Transport()
 			awaited, refusal = publish(ctx, &s, s.route.Targets().Subscribers, msgs[accepted], awaited)
 		}

@@ -251,6 +251,9 @@ func (a *Actor) listeners() map[transport.Transport]transport.Listener {
 
 // Withdraw implements process.Receiver.
 func (a *Actor) Withdraw() {
+	if a.listener != nil {
+		a.listener.withdraw()
+	}
 	for _, l := range a.listeners() {
 		ctx, cancel := a.process.StopContext()
 		l.Withdraw(ctx, a.process.IsStoppingForGood())

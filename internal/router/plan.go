@@ -28,7 +28,8 @@ func (s *sending) checkAddress() error {
 	case s.via == nil && to.node != "" && to.node != s.sys.Name():
 		return s.sys.errUnknownNode(to.node)
 	case to.topic != "" && !hasTopics():
-		return sentinel.Unsupportedf("OnTopic(%q): the message does not go to a broker; Register its type with Via one", to.topic)
+		return sentinel.Unsupportedf("OnTopic(%q): the message does not go to a broker; Register its type with Via one, "+
+			"or reach listeners with a Publish that no store keeps", to.topic)
 	}
 	return nil
 }

@@ -30,8 +30,9 @@ type Route struct {
 	sys         *System
 	isInterface bool
 	pools       mailbox.Pools
-	cached      atomic.Pointer[Targets] // nil when it is out of date
-	hasWarned   atomic.Bool             // that it was published with no subscriber
+	cached      atomic.Pointer[Targets]     // nil when it is out of date
+	hasWarned   atomic.Bool                 // that it was published with no subscriber
+	listeners   atomic.Pointer[ListenerSet] // nil until it has had one
 
 	// Guarded by the lock of all routes:
 	subscribers map[*Actor]uint64 // in order of arrival

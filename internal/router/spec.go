@@ -21,10 +21,11 @@ const (
 	Subscription
 	Handler
 	Responder
+	Listener
 )
 
 func (k Kind) String() string {
-	return [...]string{"actor", "entities", "subscription", "handler", "responder"}[k]
+	return [...]string{"actor", "entities", "subscription", "handler", "responder", "listener"}[k]
 }
 
 func (k Kind) isStateful() bool { return k == Spawned || k == Entities }
@@ -71,6 +72,9 @@ func newSpec[T any](kind Kind, opts []ActorOption) (*Spec, error) {
 	sp.Process.Supervisor, policyErr = supervisor.New[T](sp.Policies...)
 	require := sentinel.Require
 	boxErr := mailbox.Check[T](box)
+	if kind == Listener {
+		return sp, errors.Join(boxErr, policyErr, sp.checkListener())
+	}
 	return sp, errors.Join(boxErr, policyErr,
 		require(kind != Spawned || box.Workers == 0,
 			"Concurrent or ConcurrentBy: a stateful actor's state has one owner; use Entities for one actor per key, or Subscribe"),

@@ -50,6 +50,7 @@ type System struct {
 	letters    *deadletter.Box
 	tree       *process.Tree
 	routes     routes
+	listening  listening
 	defaults   *Spec // shared by the spawned actors that have no options
 
 	cluster  atomic.Pointer[membership]

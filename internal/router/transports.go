@@ -32,12 +32,14 @@ func (s *System) Register(settings *registry.Settings) error {
 	err := s.carry(settings)
 	if err == nil {
 		s.types.Commit(settings)
-		if before != nil || rt.Transport() != nil {
+		err = s.exposeListeners()
+		if err == nil && (before != nil || rt.Transport() != nil) {
 			err = s.exposeAll(context.Background(), settings.Go)
 		}
 	}
 	if err != nil {
 		s.types.Undo(settings)
+		_ = s.exposeListeners() // back to the route that they had
 	}
 	return err
 }
@@ -112,7 +114,10 @@ func (s *System) Connect(ctx context.Context, t transport.Transport) error {
 	if !s.cluster.CompareAndSwap(nil, &membership{t}) {
 		return fmt.Errorf("%w: system %q is connected already", sentinel.ErrNameTaken, s.Name())
 	}
-	err := s.exposeAll(ctx, nil)
+	err := s.exposeListeners()
+	if err == nil {
+		err = s.exposeAll(ctx, nil)
+	}
 	if err != nil {
 		s.Disconnect(t, nil)
 	}
@@ -130,6 +135,7 @@ func (s *System) Disconnect(t transport.Transport, cause error) {
 	if m := s.cluster.Load(); m != nil && m.Transport == t {
 		s.cluster.CompareAndSwap(m, nil)
 	}
+	_ = s.exposeListeners() // any can stay in this process
 	for _, a := range s.Actors() {
 		if a.forgetTransport(t); cause == nil && a.sharesThrough(t) {
 			a.stopSharing()

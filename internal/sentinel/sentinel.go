@@ -20,6 +20,7 @@ var (
 	ErrDeadlock       = errors.New("mailroom: deadlock")
 	ErrNameTaken      = errors.New("mailroom: already taken")
 	ErrRestartLimit   = errors.New("mailroom: too many restarts")
+	ErrMissed         = errors.New("mailroom: missed messages")
 	ErrWaiting        = errors.New("mailroom: messages are waiting for another build")
 )
 

@@ -310,6 +310,7 @@ type Control struct {
 	Ping          *Ping                  `protobuf:"bytes,3,opt,name=ping,proto3" json:"ping,omitempty"`
 	Pong          *Pong                  `protobuf:"bytes,4,opt,name=pong,proto3" json:"pong,omitempty"`
 	Permits       *Permits               `protobuf:"bytes,5,opt,name=permits,proto3" json:"permits,omitempty"`
+	Topics        *Topics                `protobuf:"bytes,6,opt,name=topics,proto3" json:"topics,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -375,6 +376,13 @@ func (x *Control) GetPong() *Pong {
 func (x *Control) GetPermits() *Permits {
 	if x != nil {
 		return x.Permits
+	}
+	return nil
+}
+
+func (x *Control) GetTopics() *Topics {
+	if x != nil {
+		return x.Topics
 	}
 	return nil
 }
@@ -1478,6 +1486,145 @@ func (x *SpentPermits) GetNanosLeft() int64 {
 	return 0
 }
 
+// Topics is news of the topics on which the sender has listeners. These keep their order among
+// themselves, and may overtake messages. A session begins with a dump of them all, ahead of its Table.
+type Topics struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lists         []*TopicList           `protobuf:"bytes,1,rep,name=lists,proto3" json:"lists,omitempty"`
+	Version       uint64                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"` // unless it is 0, the receiver now has the sender's topics up to this one
+	Seen          uint64                 `protobuf:"varint,3,opt,name=seen,proto3" json:"seen,omitempty"`       // the version of the other's topics
+	BeginsDump    bool                   `protobuf:"varint,4,opt,name=begins_dump,json=beginsDump,proto3" json:"begins_dump,omitempty"`
+	EndsDump      bool                   `protobuf:"varint,5,opt,name=ends_dump,json=endsDump,proto3" json:"ends_dump,omitempty"` // the sender listens on no topic that was not in the dump
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Topics) Reset() {
+	*x = Topics{}
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Topics) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Topics) ProtoMessage() {}
+
+func (x *Topics) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Topics.ProtoReflect.Descriptor instead.
+func (*Topics) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Topics) GetLists() []*TopicList {
+	if x != nil {
+		return x.Lists
+	}
+	return nil
+}
+
+func (x *Topics) GetVersion() uint64 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Topics) GetSeen() uint64 {
+	if x != nil {
+		return x.Seen
+	}
+	return 0
+}
+
+func (x *Topics) GetBeginsDump() bool {
+	if x != nil {
+		return x.BeginsDump
+	}
+	return false
+}
+
+func (x *Topics) GetEndsDump() bool {
+	if x != nil {
+		return x.EndsDump
+	}
+	return false
+}
+
+// TopicList is some topics of one type.
+type TopicList struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Type          string                 `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
+	Interest      uint32                 `protobuf:"varint,2,opt,name=interest,proto3" json:"interest,omitempty"` // 0 if their last listeners have gone, 2 if one makes publishers wait, and otherwise 1
+	Names         []string               `protobuf:"bytes,3,rep,name=names,proto3" json:"names,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TopicList) Reset() {
+	*x = TopicList{}
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TopicList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TopicList) ProtoMessage() {}
+
+func (x *TopicList) ProtoReflect() protoreflect.Message {
+	mi := &file_mailroom_v1_cluster_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TopicList.ProtoReflect.Descriptor instead.
+func (*TopicList) Descriptor() ([]byte, []int) {
+	return file_mailroom_v1_cluster_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *TopicList) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *TopicList) GetInterest() uint32 {
+	if x != nil {
+		return x.Interest
+	}
+	return 0
+}
+
+func (x *TopicList) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
 var File_mailroom_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_mailroom_v1_cluster_proto_rawDesc = "" +
@@ -1508,13 +1655,14 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\aVERSION\x10\x02\x12\x0e\n" +
 	"\n" +
 	"WRONG_NODE\x10\x03\x12\x13\n" +
-	"\x0fUNKNOWN_SESSION\x10\x04\"\xc5\x01\n" +
+	"\x0fUNKNOWN_SESSION\x10\x04\"\xf2\x01\n" +
 	"\aControl\x12(\n" +
 	"\x05table\x18\x01 \x01(\v2\x12.mailroom.v1.TableR\x05table\x12\x12\n" +
 	"\x04seen\x18\x02 \x01(\x04R\x04seen\x12%\n" +
 	"\x04ping\x18\x03 \x01(\v2\x11.mailroom.v1.PingR\x04ping\x12%\n" +
 	"\x04pong\x18\x04 \x01(\v2\x11.mailroom.v1.PongR\x04pong\x12.\n" +
-	"\apermits\x18\x05 \x01(\v2\x14.mailroom.v1.PermitsR\apermits\"\xac\x01\n" +
+	"\apermits\x18\x05 \x01(\v2\x14.mailroom.v1.PermitsR\apermits\x12+\n" +
+	"\x06topics\x18\x06 \x01(\v2\x13.mailroom.v1.TopicsR\x06topics\"\xac\x01\n" +
 	"\x04Ping\x12(\n" +
 	"\x05round\x18\x01 \x01(\v2\x12.mailroom.v1.RoundR\x05round\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\x06R\x06digest\x12\x14\n" +
@@ -1623,7 +1771,18 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\x04step\x18\x02 \x01(\x03R\x04step\x12\x14\n" +
 	"\x05count\x18\x03 \x01(\x04R\x05count\x12\x1d\n" +
 	"\n" +
-	"nanos_left\x18\x04 \x01(\x03R\tnanosLeftB1Z/github.com/mailroom/mailroom/internal/wireb\x06proto3"
+	"nanos_left\x18\x04 \x01(\x03R\tnanosLeft\"\xa2\x01\n" +
+	"\x06Topics\x12,\n" +
+	"\x05lists\x18\x01 \x03(\v2\x16.mailroom.v1.TopicListR\x05lists\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x12\n" +
+	"\x04seen\x18\x03 \x01(\x04R\x04seen\x12\x1f\n" +
+	"\vbegins_dump\x18\x04 \x01(\bR\n" +
+	"beginsDump\x12\x1b\n" +
+	"\tends_dump\x18\x05 \x01(\bR\bendsDump\"Q\n" +
+	"\tTopicList\x12\x12\n" +
+	"\x04type\x18\x01 \x01(\tR\x04type\x12\x1a\n" +
+	"\binterest\x18\x02 \x01(\rR\binterest\x12\x14\n" +
+	"\x05names\x18\x03 \x03(\tR\x05namesB1Z/github.com/mailroom/mailroom/internal/wireb\x06proto3"
 
 var (
 	file_mailroom_v1_cluster_proto_rawDescOnce sync.Once
@@ -1638,7 +1797,7 @@ func file_mailroom_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_mailroom_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_mailroom_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_mailroom_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_mailroom_v1_cluster_proto_goTypes = []any{
 	(Hello_Purpose)(0),   // 0: mailroom.v1.Hello.Purpose
 	(Hello_Refusal)(0),   // 1: mailroom.v1.Hello.Refusal
@@ -1658,10 +1817,12 @@ var file_mailroom_v1_cluster_proto_goTypes = []any{
 	(*Limit)(nil),        // 15: mailroom.v1.Limit
 	(*PermitClaim)(nil),  // 16: mailroom.v1.PermitClaim
 	(*SpentPermits)(nil), // 17: mailroom.v1.SpentPermits
-	nil,                  // 18: mailroom.v1.Pong.LapsedEntry
-	nil,                  // 19: mailroom.v1.Table.LabelsEntry
-	nil,                  // 20: mailroom.v1.Table.NeedsEntry
-	(*Error)(nil),        // 21: mailroom.v1.Error
+	(*Topics)(nil),       // 18: mailroom.v1.Topics
+	(*TopicList)(nil),    // 19: mailroom.v1.TopicList
+	nil,                  // 20: mailroom.v1.Pong.LapsedEntry
+	nil,                  // 21: mailroom.v1.Table.LabelsEntry
+	nil,                  // 22: mailroom.v1.Table.NeedsEntry
+	(*Error)(nil),        // 23: mailroom.v1.Error
 }
 var file_mailroom_v1_cluster_proto_depIdxs = []int32{
 	0,  // 0: mailroom.v1.Hello.purpose:type_name -> mailroom.v1.Hello.Purpose
@@ -1670,26 +1831,28 @@ var file_mailroom_v1_cluster_proto_depIdxs = []int32{
 	5,  // 3: mailroom.v1.Control.ping:type_name -> mailroom.v1.Ping
 	7,  // 4: mailroom.v1.Control.pong:type_name -> mailroom.v1.Pong
 	14, // 5: mailroom.v1.Control.permits:type_name -> mailroom.v1.Permits
-	6,  // 6: mailroom.v1.Ping.round:type_name -> mailroom.v1.Round
-	8,  // 7: mailroom.v1.Ping.changes:type_name -> mailroom.v1.Standing
-	6,  // 8: mailroom.v1.Pong.round:type_name -> mailroom.v1.Round
-	18, // 9: mailroom.v1.Pong.lapsed:type_name -> mailroom.v1.Pong.LapsedEntry
-	2,  // 10: mailroom.v1.Standing.status:type_name -> mailroom.v1.Standing.Status
-	19, // 11: mailroom.v1.Table.labels:type_name -> mailroom.v1.Table.LabelsEntry
-	12, // 12: mailroom.v1.Table.listening:type_name -> mailroom.v1.Endpoint
-	13, // 13: mailroom.v1.Table.absent:type_name -> mailroom.v1.Absence
-	11, // 14: mailroom.v1.Table.ended:type_name -> mailroom.v1.End
-	10, // 15: mailroom.v1.Table.claims:type_name -> mailroom.v1.Claim
-	20, // 16: mailroom.v1.Table.needs:type_name -> mailroom.v1.Table.NeedsEntry
-	21, // 17: mailroom.v1.End.error:type_name -> mailroom.v1.Error
-	15, // 18: mailroom.v1.Permits.limits:type_name -> mailroom.v1.Limit
-	16, // 19: mailroom.v1.Limit.claims:type_name -> mailroom.v1.PermitClaim
-	17, // 20: mailroom.v1.Limit.spent:type_name -> mailroom.v1.SpentPermits
-	21, // [21:21] is the sub-list for method output_type
-	21, // [21:21] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	18, // 6: mailroom.v1.Control.topics:type_name -> mailroom.v1.Topics
+	6,  // 7: mailroom.v1.Ping.round:type_name -> mailroom.v1.Round
+	8,  // 8: mailroom.v1.Ping.changes:type_name -> mailroom.v1.Standing
+	6,  // 9: mailroom.v1.Pong.round:type_name -> mailroom.v1.Round
+	20, // 10: mailroom.v1.Pong.lapsed:type_name -> mailroom.v1.Pong.LapsedEntry
+	2,  // 11: mailroom.v1.Standing.status:type_name -> mailroom.v1.Standing.Status
+	21, // 12: mailroom.v1.Table.labels:type_name -> mailroom.v1.Table.LabelsEntry
+	12, // 13: mailroom.v1.Table.listening:type_name -> mailroom.v1.Endpoint
+	13, // 14: mailroom.v1.Table.absent:type_name -> mailroom.v1.Absence
+	11, // 15: mailroom.v1.Table.ended:type_name -> mailroom.v1.End
+	10, // 16: mailroom.v1.Table.claims:type_name -> mailroom.v1.Claim
+	22, // 17: mailroom.v1.Table.needs:type_name -> mailroom.v1.Table.NeedsEntry
+	23, // 18: mailroom.v1.End.error:type_name -> mailroom.v1.Error
+	15, // 19: mailroom.v1.Permits.limits:type_name -> mailroom.v1.Limit
+	16, // 20: mailroom.v1.Limit.claims:type_name -> mailroom.v1.PermitClaim
+	17, // 21: mailroom.v1.Limit.spent:type_name -> mailroom.v1.SpentPermits
+	19, // 22: mailroom.v1.Topics.lists:type_name -> mailroom.v1.TopicList
+	23, // [23:23] is the sub-list for method output_type
+	23, // [23:23] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_mailroom_v1_cluster_proto_init() }
@@ -1704,7 +1867,7 @@ func file_mailroom_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mailroom_v1_cluster_proto_rawDesc), len(file_mailroom_v1_cluster_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   18,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

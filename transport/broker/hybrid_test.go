@@ -167,8 +167,13 @@ func TestConflictingRoutes(t *testing.T) {
 	} {
 		check.Says(t, actors.Register[order](sys, "order", opts...), want)
 	}
-	check.Is(t, actors.Publish(t.Context(), sys, order{}, actors.OnTopic("x")), errors.ErrUnsupported)
+	check.Is(t, actors.Send(t.Context(), sys, order{}, actors.OnTopic("x")), errors.ErrUnsupported)
+	hear := func(context.Context, order) error { return nil }
+	listener := check.Must(actors.Listen(t.Context(), sys, "x", hear))
+	check.Is(t, actors.Register[order](sys, "order", actors.Via(first)), errors.ErrUnsupported)
+	check.OK(t, listener.Stop(t.Context()))
 	check.OK(t, actors.Register[order](sys, "order", actors.Via(first))) // none of those left a trace
+	check.Is(t, check.Err(actors.Listen(t.Context(), sys, "x", hear)), errors.ErrUnsupported)
 	check.Says(t, check.Err(actors.Subscribe(sys, "handle.order", func(context.Context, order) error { return nil })), "cannot begin with")
 	check.Says(t, check.Err(redis.Open(t.Context(), s.options, broker.Prefix("No"))), `Prefix("No")`)
 }

@@ -86,6 +86,7 @@ const (
 	hasPriority
 	isRepeat
 	hasAskers
+	hasTopic // only to a node that has named it
 )
 
 // Record is all of a message that is the same wherever it goes, encoded. Its two parts follow one another.
@@ -118,8 +119,9 @@ func (r Record) Read(into *transport.Message) { readRecord(r.head, into) }
 
 func appendEnvelope(record []byte, m *transport.Message) []byte {
 	parts := bit(m.GivenID != "", hasID) | bit(m.Sender != "", hasSender) | bit(len(m.Headers) > 0, hasHeaders) |
-		bit(m.Trace != nil && m.Trace.Span.IsValid(), hasTrace) | bit(m.Priority > 0, hasPriority) | bit(m.Repeat, isRepeat) | bit(len(m.Askers) > 0, hasAskers)
-	record = binary.AppendUvarint(append(record, byte(parts)), m.Serial)
+		bit(m.Trace != nil && m.Trace.Span.IsValid(), hasTrace) | bit(m.Priority > 0, hasPriority) | bit(m.Repeat, isRepeat) | bit(len(m.Askers) > 0, hasAskers) |
+		bit(m.Topic != "", hasTopic)
+	record = binary.AppendUvarint(binary.AppendUvarint(record, parts), m.Serial)
 	if parts&hasID != 0 {
 		record = appendText(appendText(record, m.GivenID), m.Source)
 	}
@@ -146,6 +148,9 @@ func appendEnvelope(record []byte, m *transport.Message) []byte {
 			record = binary.AppendUvarint(binary.AppendUvarint(record, a.Place), a.Handler)
 		}
 	}
+	if parts&hasTopic != 0 {
+		record = appendText(record, m.Topic)
+	}
 	return record
 }
 
@@ -154,7 +159,7 @@ func readRecord(record []byte, m *transport.Message) bool {
 	r := reader{data: record}
 	parts := r.number()
 	m.Serial, m.Repeat = r.number(), parts&isRepeat != 0
-	m.GivenID, m.Source, m.Sender, m.Headers, m.Trace, m.Priority, m.Askers = "", "", "", nil, nil, 0, nil
+	m.GivenID, m.Source, m.Sender, m.Headers, m.Trace, m.Priority, m.Askers, m.Topic = "", "", "", nil, nil, 0, nil, ""
 	if parts&hasID != 0 {
 		m.GivenID = string(r.bytes())
 		m.Source = string(r.bytes())
@@ -176,6 +181,9 @@ func readRecord(record []byte, m *transport.Message) bool {
 		for i := range m.Askers {
 			m.Askers[i] = transport.Asker{Place: r.number(), Handler: r.number()}
 		}
+	}
+	if parts&hasTopic != 0 {
+		m.Topic = string(r.bytes())
 	}
 	m.Body = record[r.at:]
 	return !r.isBroken

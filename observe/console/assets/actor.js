@@ -46,7 +46,7 @@ export function state(a) {
 }
 
 export function pauseButton(a, app) {
-  if (app.readOnly || a.waiting === "health check") return null; // Resume does not lift that
+  if (app.readOnly || a.kind === "listeners" || a.waiting === "health check") return null; // Resume does not lift the last
   const [text, path, done] = a.paused ? ["Resume", "resume", "Resumed"] : ["Pause", "pause", "Paused"];
   return button(text, () => app.act(async () => {
     const now = await post(path, route().node, { name: a.name });

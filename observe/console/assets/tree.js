@@ -24,13 +24,13 @@ function list(page, r, app) {
 }
 
 function item(a, parent, r, app) {
-  const key = keyOf(r, a.name), open = Boolean(a.branch), entities = a.kind === "entities";
+  const key = keyOf(r, a.name), open = Boolean(a.branch), entities = a.kind === "entities", listeners = a.kind === "listeners";
   const toggle = () => { if (open) opened.delete(key); else opened.set(key, 0); app.refresh(); };
   return h("li", { key: a.name },
     h("div.branch",
-      a.children > 0 || open ? button("›", toggle, { class: "toggle", "aria-expanded": String(open), "aria-label": `Children of ${a.name}` }) : h("span.toggle"),
+      a.children > 0 && !listeners || open ? button("›", toggle, { class: "toggle", "aria-expanded": String(open), "aria-label": `Children of ${a.name}` }) : h("span.toggle"),
       h("div.who", h("div", h("span.name", { title: a.name }, parent ? a.name.slice(parent.length + 1) : a.name),
-        a.children > 0 && badge("", entities ? count(a.children, "entity", "entities") : count(a.children, "child", "children")),
+        a.children > 0 && badge("", entities ? count(a.children, "entity", "entities") : listeners ? count(a.children, "listener") : count(a.children, "child", "children")),
         a.restarts > 0 && badge("bad", count(a.restarts, "restart"))), h("div.sub.clip", `${a.kind} · ${a.type}`)),
       h("div.state", (a.waiting || a.paused || a.draining) && state(a)),
       h("div.tally.muted", `${number(a.ledger.pending)} pending · ${number(a.ledger.handled)} handled`),
