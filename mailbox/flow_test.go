@@ -251,3 +251,22 @@ func TestBadFlowSettingsAreRefused(t *testing.T) {
 		}
 	})
 }
+
+func TestAnUrgentMessageDoesNotWaitForOneThatWasWokenBeforeIt(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(time.Second)
+		ref := l.subscribe(sys, mailbox.Priorities(2), mailbox.ConcurrentBy(prefix, 1), mailbox.Concurrent(2))
+		urgent := func(msgs ...string) {
+			for _, msg := range msgs {
+				check.OK(t, ref.Tell(bg, msg, actors.Priority(1)))
+			}
+		}
+		tell(t, ref, "a1", "a2")
+		pass(500 * time.Millisecond)
+		urgent("b1")
+		pass(0)
+		urgent("a3", "a4", "c1") // a3 takes the permit for which a2 is woken
+		pass(time.Minute)
+		check.Equal(t, l.String(), "a1@0s b1@500ms a3@1s c1@1.5s a4@2s a2@3s")
+	})
+}

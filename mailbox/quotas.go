@@ -17,7 +17,27 @@ type heldBack struct {
 	rule    *rule
 	waiting int
 	woken   int // and have yet to start or be held back again
+	byLevel []promises
 	timerAt clock.Time
+}
+
+// promises counts the messages of one level for which a key's free permits are meant.
+type promises struct{ woken int }
+
+func (h *heldBack) countWoken(level, n int) {
+	for len(h.byLevel) <= level {
+		h.byLevel = append(h.byLevel, promises{})
+	}
+	h.woken += n
+	h.byLevel[level].woken += n
+}
+
+// promisedAhead leaves out the messages that are less urgent than a level, since those may not be asked for a long time.
+func (h *heldBack) promisedAhead(level int) (n int) {
+	for _, p := range h.byLevel[:min(level+1, len(h.byLevel))] {
+		n += p.woken
+	}
+	return n
 }
 
 func turnsOf[T any](h *heldBack) *turns[T] { return h.turns.(*turns[T]) } //nolint:forcetypeassert // holdBack has made it
@@ -111,7 +131,7 @@ func (m *Mailbox[T]) stopWaiting(t *Ticket, f *flow) {
 	}
 	key := f.keys[f.heldBy-1]
 	if f.isWoken {
-		key.Data.held.woken--
+		key.Data.held.countWoken(f.level, -1)
 	} else {
 		m.countWaiting(t, key, -1)
 	}
@@ -127,10 +147,9 @@ func (m *Mailbox[T]) wakeKey(key *flowKey) {
 	}
 	if h.waiting > 0 {
 		now := m.env.Clock.Now()
-		// The woken ones cannot start while another holds up a serial mailbox, so that one does not wait for them.
 		for free := key.Free(now); free > 0 && h.waiting > 0; {
 			first := m.peekTurn(turnsOf[T](h))
-			if free <= h.woken && first.level() > 0 {
+			if free <= h.promisedAhead(first.level()) {
 				break
 			}
 			s := *first
@@ -153,8 +172,9 @@ func (m *Mailbox[T]) wakeKey(key *flowKey) {
 
 func (m *Mailbox[T]) wakeMessage(s *slot[T], key *flowKey) {
 	m.countWaiting(s.ticket, key, -1)
-	key.Data.held.woken++
-	s.ticket.flow.isWoken = true
+	f := s.ticket.flow
+	f.isWoken, f.level = true, s.level()
+	key.Data.held.countWoken(f.level, 1)
 	m.makeReady(s, false)
 }
 
