@@ -65,6 +65,7 @@ type flow struct {
 	keys   []*flowKey // by rule; nil where it has none
 	few    [2]*flowKey
 	heldBy int        // the rule that it waits for or has been woken by, from 1
+	sentBy int        // the rule from which it has gone onward to that, from 1
 	level  int        // at which it was woken
 	tookAt clock.Time // its permits
 

@@ -270,3 +270,36 @@ func TestAnUrgentMessageDoesNotWaitForOneThatWasWokenBeforeIt(t *testing.T) {
 		check.Equal(t, l.String(), "a1@0s b1@500ms a3@1s c1@1.5s a4@2s a2@3s")
 	})
 }
+
+func TestABacklogDoesNotGoToAndFroBetweenTwoLimits(t *testing.T) {
+	const backlog = 20_000
+	began := time.Now()
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		next := 0
+		ref := check.Must(actors.Subscribe(sys, "flow", func(_ context.Context, msg string) error {
+			check.Equal(t, msg, "a"+strconv.Itoa(next))
+			next++
+			time.Sleep(time.Second/2 + time.Duration(next%2)*time.Second) // so each limit in turn is the last to have a permit
+			return nil
+		}, actors.WithMailbox(mailbox.Unbounded(), mailbox.ConcurrentBy(prefix, 1), mailbox.ThroughputBy(prefix, 1, time.Second))))
+		for i := range backlog {
+			check.OK(t, ref.Tell(bg, "a"+strconv.Itoa(i)))
+		}
+		pass(backlog * 1250 * time.Millisecond)
+		check.Equal(t, ref.Stats().Handled, backlog)
+	})
+	check.True(t, time.Since(began) < time.Minute, "it took %v", time.Since(began))
+}
+
+func TestMessagesThatWaitForASecondLimitHoldUpNoneThatLacksIt(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := l.subscribe(sys, mailbox.ThroughputBy(prefix, 1, time.Second), mailbox.ThroughputBy(second, 1, time.Minute))
+		tell(t, ref, "ax1", "ax2", "ax3")
+		pass(2 * time.Second)
+		check.Equal(t, check.Must(sys.Actor("flow")).WaitingKey, "x")
+		tell(t, ref, "ay1")
+		pass(time.Hour)
+		check.Equal(t, l.String(), "ax1@0s ay1@2s ax2@1m0s ax3@2m0s")
+	})
+}

@@ -10,6 +10,9 @@ import (
 // A message starts only if every one of its keys has a permit, and then takes them all. Otherwise it is held back at
 // a key that has none. When that has some again, as many messages are woken: they become ready, and are asked afresh.
 // So a message that waits holds no permit, and limits cannot deadlock.
+//
+// A woken message may go onward, to wait for another key. If all those behind it need that key too, no other is woken
+// in its place. Otherwise the whole backlog would go to and fro between two limits for each message that starts.
 
 // heldBack is the messages that wait for one key.
 type heldBack struct {
@@ -19,10 +22,14 @@ type heldBack struct {
 	woken   int // and have yet to start or be held back again
 	byLevel []promises
 	timerAt clock.Time
+
+	common   []*flowKey // by rule, the key that all who wait here have; or nil
+	onward   int        // messages that have gone from here to one of those, and have yet to start or be held back again
+	onwardTo int        // the rule of that
 }
 
 // promises counts the messages of one level for which a key's free permits are meant.
-type promises struct{ woken int }
+type promises struct{ woken, onward int }
 
 func (h *heldBack) countWoken(level, n int) {
 	for len(h.byLevel) <= level {
@@ -35,9 +42,50 @@ func (h *heldBack) countWoken(level, n int) {
 // promisedAhead leaves out the messages that are less urgent than a level, since those may not be asked for a long time.
 func (h *heldBack) promisedAhead(level int) (n int) {
 	for _, p := range h.byLevel[:min(level+1, len(h.byLevel))] {
-		n += p.woken
+		if n += p.woken; h.waitsOnward() {
+			n += p.onward
+		}
 	}
 	return n
+}
+
+func (h *heldBack) countOnward(level, n int) {
+	h.onward += n
+	h.byLevel[level].onward += n
+}
+
+// waitsOnward reports whether all its messages are behind some that wait for another key.
+func (h *heldBack) waitsOnward() bool { return h.onward > 0 && h.common[h.onwardTo] != nil }
+
+// noteKeys is given those of a message that is about to wait.
+func (h *heldBack) noteKeys(keys []*flowKey) {
+	if h.waiting+h.onward == 0 {
+		h.common = append(h.common[:0], keys...)
+	}
+	for i, key := range keys {
+		if h.common[i] != key {
+			h.common[i] = nil
+		}
+	}
+}
+
+// sendOnward counts a woken message that must now wait for a rule, if it may. It returns the rule that woke it, from 1, or else 0.
+func (f *flow) sendOnward(rule int) (sentBy int) {
+	if !f.isWoken || f.heldBy == rule+1 {
+		return 0
+	}
+	from, to := f.keys[f.heldBy-1].Data.held, f.keys[rule].Data.held
+	switch {
+	case from.common[rule] != f.keys[rule], from.onward > 0 && from.onwardTo != rule:
+		return 0
+	case to != nil && to.onward > 0: // or keys could wait for each other in a circle
+		return 0
+	case from.rule.IsShared: // or the node would claim permits for messages that cannot start
+		return 0
+	}
+	from.onwardTo = rule
+	from.countOnward(f.level, 1)
+	return f.heldBy
 }
 
 func turnsOf[T any](h *heldBack) *turns[T] { return h.turns.(*turns[T]) } //nolint:forcetypeassert // holdBack has made it
@@ -90,6 +138,7 @@ func (m *Mailbox[T]) firstAllowed() *slot[T] {
 
 func (m *Mailbox[T]) holdBack(s *slot[T], rule int) {
 	all, t, f := m.more.flows, s.ticket, s.ticket.flow
+	sentBy := f.sendOnward(rule)
 	m.stopWaiting(t, f)
 	key := f.keys[rule]
 	h := key.Data.held
@@ -98,7 +147,8 @@ func (m *Mailbox[T]) holdBack(s *slot[T], rule int) {
 		key.Data.held, all.heldKeys[key] = h, struct{}{}
 		key.Keep()
 	}
-	f.heldBy = rule + 1
+	f.heldBy, f.sentBy = rule+1, sentBy
+	h.noteKeys(f.keys)
 	t.enter(held)
 	m.pushTurn(turnsOf[T](h), s)
 	m.countWaiting(t, key, 1)
@@ -137,6 +187,12 @@ func (m *Mailbox[T]) stopWaiting(t *Ticket, f *flow) {
 	}
 	f.heldBy, f.isWoken = 0, false
 	m.wakeKey(key)
+	if f.sentBy != 0 {
+		from := f.keys[f.sentBy-1]
+		f.sentBy = 0
+		from.Data.held.countOnward(f.level, -1)
+		m.wakeKey(from)
+	}
 }
 
 // wakeKey wakes as many messages as a key has permits for, and has itself called when time frees another.
@@ -162,7 +218,7 @@ func (m *Mailbox[T]) wakeKey(key *flowKey) {
 			heap.Push(&all.timers, keyTimer{h.timerAt, key})
 		}
 	}
-	if h.waiting+h.woken == 0 {
+	if h.waiting+h.woken+h.onward == 0 {
 		m.peekTurn(turnsOf[T](h)) // which drops the slots that are left
 		key.Data.held = nil
 		delete(all.heldKeys, key)
@@ -286,6 +342,9 @@ func (m *Mailbox[T]) wakeMoved() {
 func (m *Mailbox[T]) holdersOf(t *Ticket) (holders []*worker[T]) {
 	f := t.flow
 	rule := f.heldBy - 1
+	if h := f.keys[rule].Data.held; h.waitsOnward() && f.keys[rule].IsFree(m.env.Clock) {
+		rule = h.onwardTo
+	}
 	if key := f.keys[rule]; key.IsRate() || key.Running() < key.Limit() {
 		return nil
 	}

@@ -133,7 +133,7 @@ func (m *Mailbox[T]) takeCensus() census {
 	if m.hasFlows {
 		for key := range x.flows.heldKeys {
 			turnsOf[T](key.Data.held).each(see)
-			if key.Data.held.waiting > 0 && (c.heldAt == nil || isMoreWaitedFor(key, c.heldAt)) {
+			if h := key.Data.held; h.waiting > 0 && !h.waitsOnward() && (c.heldAt == nil || isMoreWaitedFor(key, c.heldAt)) {
 				c.heldAt = key
 			}
 		}
