@@ -44,11 +44,11 @@ func (c *Call) Outcome(ctx context.Context) (message.Reply, error) {
 		if why == nil {
 			why = context.DeadlineExceeded
 		}
-		return nil, errGaveUp(w.on.name(), why, w.ticket.hasStarted)
+		return nil, errGaveUp(w.on.name(), why, w.awaited().hasStarted)
 	case err != nil || w.ticket == nil:
 		return nil, err
 	}
-	reply, env := w.ticket.reply, w.env // the original's, if this was a duplicate
+	reply, env := w.awaited().reply, w.env // the original's, if this was a duplicate
 	if c.Ticket.isSpent && !w.wasWatched {
 		*c = Call{}
 		env.calls.Put(c)
@@ -73,7 +73,7 @@ func (m *Mailbox[T]) withdraw(w *Waiter, why error) error {
 		m.more.senders.Remove(&w.sender.place)
 		return fmt.Errorf("%w: %w", m.errLacks(w.sender.place.Lack(), w.sender.place.Key), why)
 	}
-	t := w.ticket
+	t := w.awaited()
 	t.removeWaiter(w)
 	if t.Carried != nil || !t.IsRequest || t.isReliedOn || t.waiters != nil || t.otherSinks != nil {
 		return errGaveUp(m.name(), why, true)

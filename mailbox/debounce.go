@@ -69,7 +69,7 @@ func (m *Mailbox[T]) replace(b *burst, t *Ticket) {
 	old.flow.burst = nil
 	t.isReliedOn = t.isReliedOn || old.isReliedOn || !old.IsRequest
 	t.IsKept, t.isPrivate = t.IsKept || old.mustBeKept(), t.isPrivate && old.waiters == nil && !old.hasSinks()
-	t.takeWaiters(old)
+	b.passWaiters(t)
 	t.otherSinks, old.otherSinks = append(old.otherSinks, t.otherSinks...), nil
 	sink := old.Sink
 	old.Sink = nil
@@ -97,13 +97,28 @@ func (m *Mailbox[T]) replace(b *burst, t *Ticket) {
 	}
 }
 
-// takeWaiters moves those of another ticket to t.
-func (t *Ticket) takeWaiters(from *Ticket) {
-	for w := from.waiters; w != nil; w = from.waiters {
-		from.removeWaiter(w)
-		w.prev = nil
-		t.linkWaiter(w)
+// passWaiters moves those of its newest message to the end of t's. It visits only those that have not been moved before.
+func (b *burst) passWaiters(t *Ticket) {
+	first := b.newest.waiters
+	if first == nil {
+		return
 	}
+	for w := first; w != nil && w.burst == nil; w = w.next {
+		w.burst = b
+	}
+	end := &t.waiters
+	for ; *end != nil; end = &(*end).next {
+		first.prev = *end
+	}
+	*end, b.newest.waiters = first, nil
+}
+
+// awaited returns the message whose outcome the sender gets.
+func (w *Waiter) awaited() *Ticket {
+	if w.burst != nil {
+		return w.burst.newest
+	}
+	return w.ticket
 }
 
 // endBurst is called when a message leaves its burst: to be lined up, or because it has ended.

@@ -94,3 +94,22 @@ func TestAStopRunsWhatIsBeingDebounced(t *testing.T) {
 		check.Equal(t, l.String(), "a2@0s")
 	})
 }
+
+func TestASenderCanGiveUpAfterItsMessageIsReplaced(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		ref := check.Must(actors.Respond(sys, "flow", func(_ context.Context, msg string) (string, error) { return msg, nil },
+			actors.WithMailbox(mailbox.Debounce(prefix, time.Second, time.Minute))))
+		var senders sync.WaitGroup
+		for i := range 6 {
+			senders.Go(func() {
+				if msg := "a" + strconv.Itoa(i); i == 1 || i == 4 {
+					check.Equal(t, check.Must(actors.Ask[string](bg, ref, msg)), "a5")
+				} else {
+					check.Is(t, check.Err(actors.Ask[string](within(t, 500*time.Millisecond), ref, msg)), context.DeadlineExceeded)
+				}
+			})
+			pass(time.Millisecond)
+		}
+		senders.Wait()
+	})
+}

@@ -36,15 +36,15 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 
 	gateOf := func(w *Waiter) *deadlock.Gate {
 		var l *lane[T]
-		switch s := w.sender; {
-		case w.isOver(), s == nil && w.ticket.isAside && w.ticket.phase != stashed: // no handler here holds that up
+		switch s, t := w.sender, w.awaited(); {
+		case w.isOver(), s == nil && t.isAside && t.phase != stashed: // no handler here holds that up
 			return nil
-		case s == nil && w.ticket.phase == running && !isBlocked:
-			return byTicket[w.ticket]
-		case s == nil && w.ticket.phase == held && !isBlocked:
-			return gateOfWorkers(m.holdersOf(w.ticket))
+		case s == nil && t.phase == running && !isBlocked:
+			return byTicket[t]
+		case s == nil && t.phase == held && !isBlocked:
+			return gateOfWorkers(m.holdersOf(t))
 		case s == nil:
-			l, _ = w.ticket.lane.(*lane[T])
+			l, _ = t.lane.(*lane[T])
 		case s.place.Lack() == room.OfShare && s.place.Key[:1] == laneMark && 2*m.LoadOf(s.place.Key) >= m.config.Capacity: // no other key can make it room
 			l = m.more.lanes.Find(s.place.Key[1:])
 		case m.nextStart(true) == clock.Never && m.heldUntil() == clock.Never && len(m.more.limited) == 0 && !m.mayGetPermit():

@@ -26,6 +26,7 @@ type Waiter struct {
 	// If it waits for an outcome; guarded by the mailbox's lock:
 	isWitness  bool
 	ticket     *Ticket
+	burst      *burst // in which that has been replaced, if it has
 	prev, next *Waiter
 	gone       <-chan struct{} // the sender's context
 	deadline   clock.Time
@@ -50,10 +51,6 @@ func (t *Ticket) addWaiter(w *Waiter) {
 		t.own = nil
 	}
 	w.on = t.mailbox
-	t.linkWaiter(w)
-}
-
-func (t *Ticket) linkWaiter(w *Waiter) {
 	w.ticket, w.next, t.waiters = t, t.waiters, w
 	if w.next != nil {
 		w.next.prev = w
