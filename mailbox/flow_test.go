@@ -303,3 +303,21 @@ func TestMessagesThatWaitForASecondLimitHoldUpNoneThatLacksIt(t *testing.T) {
 		check.Equal(t, l.String(), "ax1@0s ay1@2s ax2@1m0s ax3@2m0s")
 	})
 }
+
+func TestAWaitForRoomThatAnAnswerWillMakeIsNoDeadlock(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		ref := check.Must(actors.Respond(sys, "flow", func(ctx context.Context, msg string) (string, error) {
+			switch msg {
+			case "later":
+				answer, err := actors.DeferReply[string](ctx)
+				time.AfterFunc(time.Second, func() { answer("", nil) })
+				return "", err
+			case "send":
+				return "", check.Must(actors.SelfRef[string](ctx)).Tell(ctx, "sent")
+			}
+			return "", nil
+		}, actors.WithMailbox(mailbox.Capacity(2))))
+		tell(t, ref, "later")
+		check.OK(t, ref.Tell(bg, "send", actors.Confirm()))
+	})
+}

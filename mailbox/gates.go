@@ -39,6 +39,8 @@ func (m *Mailbox[T]) Gates(waits []*deadlock.Wait) []*deadlock.Gate {
 		switch s, t := w.sender, w.awaited(); {
 		case w.isOver(), s == nil && t.isAside && t.phase != stashed: // no handler here holds that up
 			return nil
+		case s != nil && m.more.asides != nil && m.more.asides.unanswered > 0: // an answer from anywhere makes room
+			return nil
 		case s == nil && t.phase == running && !isBlocked:
 			return byTicket[t]
 		case s == nil && t.phase == held && !isBlocked:
