@@ -266,10 +266,12 @@ func (s *Sharer[D]) watchTerm(ctx context.Context) {
 	for pause := pollEvery; sleep(ctx, pause, nil); {
 		s.host.Lock()
 		pause = pollEvery
-		if term := s.term; term != ended && term.IsOver() {
+		switch term := s.term; {
+		case term == nil || term == ended: // Use does not wait for a run that has ended by itself, so it can have cleared the term
+		case term.IsOver():
 			ended = term
 			s.host.Lapsed()
-		} else if term != ended {
+		default:
 			pause = min(pause, term.Left())
 		}
 		s.host.Unlock()
