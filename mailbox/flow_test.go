@@ -3,6 +3,7 @@ package mailbox_test
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 	"strconv"
 	"strings"
@@ -320,4 +321,35 @@ func TestAWaitForRoomThatAnAnswerWillMakeIsNoDeadlock(t *testing.T) {
 		tell(t, ref, "later")
 		check.OK(t, ref.Tell(bg, "send", actors.Confirm()))
 	})
+}
+
+func TestLimitsThatWaitForEachOtherLeaveNoMessageBehind(t *testing.T) {
+	keys := []func(string) string{prefix, second, func(s string) string { return s[:2] }, func(string) string { return "all" }}
+	for seed := range uint64(50) {
+		inSystem(t, func(t *testing.T, sys *actors.System) {
+			r := rand.New(rand.NewPCG(seed, 0))
+			behaviors := []mailbox.Behavior{mailbox.Priorities(2), mailbox.Concurrent(1 + r.IntN(4)), mailbox.FairBy(prefix)}[:1+r.IntN(3)]
+			for range 2 + r.IntN(3) {
+				key, n := keys[r.IntN(len(keys))], 1+r.IntN(2)
+				behaviors = append(behaviors, mailbox.LimitBy(func(s string) (string, int) { return key(s), n }, time.Duration(r.IntN(4))*700*time.Millisecond))
+			}
+			ref := check.Must(actors.Respond(sys, "flow", func(_ context.Context, msg string) (string, error) {
+				time.Sleep(time.Duration(msg[2]-'0') * 200 * time.Millisecond)
+				return msg, nil
+			}, actors.WithMailbox(behaviors...)))
+			tenants, users := 1+r.IntN(3), 1+r.IntN(3)
+			for range 40 {
+				msg, priority := fmt.Sprint(r.IntN(tenants), "", r.IntN(users), "", r.IntN(10)), actors.Priority(1+r.IntN(2))
+				if r.IntN(4) == 0 { // which may be given up wherever it waits
+					ctx := within(t, time.Duration(1+r.IntN(10))*time.Second)
+					go func() { _, _ = actors.Ask[string](ctx, ref, msg, priority) }()
+				} else {
+					check.OK(t, ref.Tell(bg, msg, priority))
+				}
+				pass(time.Duration(r.IntN(3)) * 100 * time.Millisecond)
+			}
+			pass(time.Hour)
+			check.True(t, ref.Stats().Pending == 0, "seed %d: %+v", seed, ref.Stats())
+		})
+	}
 }
