@@ -82,10 +82,17 @@ type nextRow struct {
 func (t *txn) nextRows(c *claim) (rows []nextRow) {
 	k := c.source.keeper
 	k.mu.Lock()
-	soon := c.source.lines.soon(step)
+	soon := c.source.lines.next.soon(step)
+	if ts := c.turns; ts != nil {
+		for _, f := range ts.flows {
+			soon = append(soon, f.lines.soon(step/len(ts.flows))...)
+		}
+	}
 	k.mu.Unlock()
 	parts := []query{sqlf(`SELECT `+sized+` FROM @messages AS m WHERE ? {skip locked}`, t.isFirstInLine(soon, c.queues))}
-	if c.hasLooked {
+	if ts := c.turns; ts != nil && len(ts.asks) > 0 {
+		parts = append(parts, t.selectAsked(ts, sqlf(`priority + 0 > 0`), step/len(ts.asks)))
+	} else if ts == nil && c.hasLooked {
 		parts = append(parts, t.selectReady(c.fronts, c.queues[0], nil, sqlf(`1 = 1`), step)...)
 	}
 	next := t.store.among(sqlf(`SELECT seq FROM (?) AS parts`, unionOf(parts)))

@@ -19,9 +19,11 @@ type claim struct {
 	room      int
 	isIdle    bool // its source holds nothing
 	isCareful bool // it looks at what is there before it takes any
+	isPeeking bool // it goes on with a peek, where it would begin one only in a round that is needed anyway
 	firsts    []lineRow
 	isLoaded  []int64 // see [source.alreadyLoaded]
 	scan      *scan   // nil if it has no shards
+	turns     *turns  // nil if it has no flows
 
 	// What came of it:
 	holds        []*hold
@@ -40,21 +42,45 @@ func newClaim(s *source, room int, isIdle bool) *claim {
 	c := &claim{source: s, intake: s.intake, queues: s.queues, own: s.ownQueues(), shards: s.serving, fronts: s.fronts, cause: s.mayHave, room: room, isIdle: isIdle}
 	c.isCareful = s.isCareful || s.hasSuspects || s.keeper.store.dialect.OneWriter // with which an answer costs nothing
 	s.mayHave = 0                                                                  // or what a side writer adds meanwhile would be forgotten
-	if c.shards != 0 {
-		if !s.hasSuspects {
-			c.firsts = s.lines.take(room)
+	if fs := s.flows; fs != nil {
+		if c.cause&readyRows != 0 {
+			fs.wake()
 		}
+		c.turns, c.firsts = fs.take(s.lines, s.allowance())
+		c.room = c.turns.total + c.turns.fresh
+	} else if c.shards != 0 && !s.hasSuspects {
+		c.firsts = s.lines.take(room)
+	}
+	if c.shards != 0 {
 		if s.set != nil {
 			c.isLoaded = s.alreadyLoaded(c.firsts)
 		}
-		c.scan = newScan(s.lines, len(c.firsts) < room && !s.hasSuspects)
+		c.scan = newScan(s.lines, c.roomForNew() > 0 && !s.hasSuspects)
+		c.scan.peek = newPeek(s.lines, c.own)
+		c.isPeeking = s.lines.isPeeking()
 	}
 	return c
 }
 
+// roomForNew returns how many rows it takes that its source does not know of yet.
+func (c *claim) roomForNew() int {
+	if c.turns != nil {
+		return c.turns.fresh
+	}
+	return c.room - len(c.firsts)
+}
+
+// needsLook reports whether it looks for ready rows. Flows are looked for even with no room, since a new one is given some.
+func (c *claim) needsLook() bool {
+	if ts := c.turns; ts != nil {
+		return c.cause&readyRows != 0 || len(ts.asks) > 0 || ts.maySearch && (ts.toSearch != nil || c.cause&lostFlows != 0)
+	}
+	return c.room > 0 && c.cause&readyRows != 0
+}
+
 // isNeeded reports whether it is worth a round of its own.
 func (c *claim) isNeeded() bool {
-	return len(c.firsts) > 0 || c.room > 0 && c.cause&readyRows != 0 || c.needsScan()
+	return len(c.firsts) > 0 || c.needsLook() || c.needsScan() || c.isPeeking
 }
 
 func (c *claim) needsScan() bool {
@@ -65,9 +91,12 @@ func (t *txn) claim(c *claim) {
 	for _, queue := range c.queues {
 		c.cause |= t.causeIn(queue, c.shards)
 	}
-	c.hasLooked, c.hasScanned = c.room > 0 && c.cause&readyRows != 0, c.needsScan()
+	c.hasLooked, c.hasScanned = c.needsLook(), c.needsScan() || c.scan != nil && c.scan.peek != nil
 	if c.hasLooked || len(c.firsts) > 0 || c.mayStartLines() {
 		t.leaseFor(c)
+	}
+	if c.hasLooked && c.turns != nil {
+		t.findFlows(c)
 	}
 	if c.hasScanned {
 		t.scan(c.scan, c.queues, c.shards, c.cause&endedBlocks != 0)
@@ -90,13 +119,16 @@ func (t *txn) leaseFor(c *claim) {
 		mayTake = sqlf(`(key_hash IS NULL OR ?)`, c.shards.holds())
 	}
 	suspects := sqlf(`FROM @messages WHERE queue IN (?) AND state = 5 AND ?`, listOf(c.own), mayTake)
+	if c.source.debounces() {
+		suspects = sqlf(`? AND (priority < 0 OR ?)`, suspects, c.shards.holdsHash(`flow_key`))
+	}
 	if c.hasLooked {
 		t.send(sqlf(`SELECT EXISTS (SELECT 1 ?)`, suspects), func(scan scanner) { scan(&c.hasSuspects) })
 	}
 	if c.isCareful {
 		t.flush()
 	}
-	movesFronts := c.hasLooked && !t.store.dialect.OneWriter
+	movesFronts := c.hasLooked && c.turns == nil && !t.store.dialect.OneWriter
 	if movesFronts && !c.fronts.since.isTaken() {
 		c.fronts = t.findFronts(c.own)
 	}
@@ -108,6 +140,9 @@ func (t *txn) leaseFor(c *claim) {
 		c.room, parts = 1, []query{sqlf(`SELECT `+sized+` ? ORDER BY seq LIMIT 1 {skip locked}`, suspects)}
 	default:
 		c.hasLeased, parts = true, t.candidates(c, mayTake)
+	}
+	if parts == nil {
+		return
 	}
 	picked := sqlf(`? ORDER BY priority, seq LIMIT ?`, unionOf(parts), c.room)
 	if c.hasLooked && !c.isCareful {
@@ -133,9 +168,15 @@ func (t *txn) candidates(c *claim, mayTake query) (parts []query) {
 		parts = append(parts, sqlf(`SELECT `+sized+` FROM @messages AS m WHERE ?`, t.isFirstInLine(seqs, c.queues)))
 	}
 	if c.mayStartLines() {
-		parts = append(parts, t.selectNewLines(c.scan, c.queues, c.shards))
+		newLines := t.selectNewLines(c.scan, c.queues, c.shards)
+		if c.turns != nil {
+			newLines = sqlf(`? ORDER BY priority, seq LIMIT ?`, newLines, c.turns.fresh)
+		}
+		parts = append(parts, newLines)
 	}
-	if c.hasLooked {
+	if c.hasLooked && c.turns != nil {
+		parts = append(parts, t.selectTurns(c, mayTake)...)
+	} else if c.hasLooked {
 		for _, queue := range c.own {
 			parts = append(parts, t.selectReady(c.fronts, queue, c.intake.marks(), mayTake, c.room)...)
 		}
@@ -157,14 +198,14 @@ func (t *txn) lease(c *claim, picked query) {
 			t.store.selectNumbers(c.isLoaded), set.name)
 	}
 	t.send(sqlf(`UPDATE @messages SET state = 2, lease = ?, holder = ?, due = ?, written = 0 WHERE seq ? AND state + 0 BETWEEN 4 AND 6 AND ?
-		RETURNING seq, queue, priority, key_hash, ticket, created, {now}, attempts, crashes, envelope, body,
+		RETURNING seq, queue, priority, key_hash, flow_key, ticket, created, {now}, attempts, crashes, envelope, body,
 		key_hash IS NOT NULL AND (SELECT 1 FROM @blocks AS b WHERE b.seq = @messages.seq) IS NOT NULL, ?`,
 		t.claims.lease, t.claims.id, due, t.store.among(fitting), t.claims.isValid(), state), func(scan scanner) {
 		h := &hold{source: c.source, fence: fence{lease: t.claims.lease}, suspect: c.hasSuspects && c.isCareful}
 		var key sql.NullInt64
 		var created, now micros
 		var entity []byte
-		scan(&h.seq, &h.queue, &h.priority, &key, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body, &h.isBlocking, &entity)
+		scan(&h.seq, &h.queue, &h.priority, &key, &h.flow, &h.ticket, &created, &now, &h.attempts, &h.crashes, &h.envelope, &h.body, &h.isBlocking, &entity)
 		h.id, h.key, h.accepted = h.seq, key.Int64, c.source.clock.localTime(created, now)
 		if h.isPipelined() {
 			h.decode() // now, since other goroutines read it through the cell
@@ -184,6 +225,14 @@ func (c *claim) undo() {
 	for _, row := range c.firsts {
 		c.source.lines.putBack(row)
 	}
+	c.endTurns()
+}
+
+// endTurns needs the keeper's lock.
+func (c *claim) endTurns() {
+	if s := c.source; c.turns != nil && s.flows.end(c.turns) {
+		s.mayHave |= lostFlows
+	}
 }
 
 // conclude gives the source what was claimed, once that is committed. It needs the keeper's lock.
@@ -196,19 +245,24 @@ func (c *claim) conclude(seen snapshot, now time.Time) {
 		c.cause = c.scan.apply(s.lines, seen, c.cause)
 	}
 	if c.hasLooked {
-		s.isCareful, s.hasSuspects = c.hasSetAside, c.hasSuspects
-		if !c.isFull() && !c.hasSetAside && (c.isCareful || !c.hasSuspects) {
+		// A row that was given back comes again only in its flow's turn.
+		s.isCareful, s.hasSuspects = c.hasSetAside || c.turns != nil && now.Sub(s.hadForeign) < busyFor, c.hasSuspects
+		if (c.turns != nil || !c.isFull()) && !c.hasSetAside && (c.isCareful || !c.hasSuspects) {
 			c.cause &^= readyRows
 		}
-		if c.hasLeased || len(c.holds) > 0 {
+		if c.turns != nil {
+			c.noteFronts(seen)
+		} else if c.hasLeased || len(c.holds) > 0 {
 			s.fronts, s.fronts.since = c.movedFronts, seen
 		}
 	}
 	if s.mayHave |= c.cause; c.shards == 0 {
-		s.mayHave &= readyRows
+		s.mayHave &= readyRows | lostFlows
 	}
 	slices.SortFunc(c.holds, func(a, b *hold) int { return a.place().compare(b.place()) })
-	c.endFirsts()
+	if c.endFirsts(); s.debounces() {
+		c.noteMore()
+	}
 	for _, h := range c.holds {
 		if h.key != 0 && !h.isBlocking && !h.isInLine {
 			s.lines.start(h.key)
@@ -230,7 +284,7 @@ func (c *claim) conclude(seen snapshot, now time.Time) {
 		case slices.Contains(s.foreign, h.queue):
 			s.giveBack(h.leaveToAnotherBuild())
 		case !c.isCareful && c.intake.lacks(h.decode().GetEnvelope().GetType()):
-			s.isCareful = true // so that it is set aside next time
+			s.isCareful, s.hadForeign = true, now // so that it is set aside next time
 			s.giveBack(outcome{hold: h})
 		default:
 			s.add(h)
@@ -239,6 +293,7 @@ func (c *claim) conclude(seen snapshot, now time.Time) {
 	for _, key := range c.setAsideKeys {
 		s.lines.reread(key)
 	}
+	c.endTurns()
 }
 
 // endFirsts matches the first rows of its lines with the rows that were leased. One that was passed over, and not for want of room, has gone or is blocked.

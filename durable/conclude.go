@@ -82,6 +82,9 @@ func (k *keeper) undo(p *plan, err error) {
 		return
 	}
 	k.timers = timerFront{}
+	for _, c := range p.claims {
+		c.endTurns()
+	}
 	for s := range k.sources {
 		s.forget()
 	}

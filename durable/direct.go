@@ -37,7 +37,7 @@ func (k *keeper) takeDirect(ctx context.Context, p *parcel, ticket []byte) *hold
 		return nil
 	}
 	queue := handlerPrefix + p.stored.GetEnvelope().GetType()
-	h := &hold{queue: queue, priority: p.priority(), key: p.keyHash(), ticket: ticket, stored: p.stored, body: p.body}
+	h := &hold{queue: queue, priority: p.priority(), key: p.keyHash(), flow: p.flowHash(), ticket: ticket, stored: p.stored, body: p.body}
 	k.mu.Lock()
 	first := k.direct[string(ticket)]
 	for s := range k.sources {
@@ -64,7 +64,7 @@ func (k *keeper) takeDirect(ctx context.Context, p *parcel, ticket []byte) *hold
 // takesDirect needs the keeper's lock.
 func (s *source) takesDirect(h *hold) bool {
 	k := s.keeper
-	if s.set == nil || !s.serves(h.queue, h.key) || s.hasSuspects || s.roomAfter(0) == 0 || k.session.doubtful != nil || k.hasLapsed() || len(k.checker.waiting) >= maxBatch {
+	if s.set == nil || !s.serves(h.queue, h.key) || s.hasSuspects || !s.hasRoomFor(h) || k.session.doubtful != nil || k.hasLapsed() || len(k.checker.waiting) >= maxBatch {
 		return false
 	}
 	c := s.cells[h.key]
@@ -190,8 +190,8 @@ func (t *txn) findSessionFence(into map[fence]bool) {
 // parkDirect gives a direct request the row that holds its key, and returns its seq, or 0 if its fence is stale.
 func (t *txn) parkDirect(h *hold, ticket []byte) (seq int64) {
 	t.forRows([]column{{"seq", number}, {"lease", number}}, [][]any{{h.seq, h.lease}},
-		insertRows+`SELECT ?, 7, CAST(? AS INTEGER), CAST(? AS BIGINT), CAST(? AS {bytes}), {now}, 0, 0, CAST(? AS {bytes}), CAST(? AS {bytes})`+ifHeld+` RETURNING seq`,
-		[]any{h.queue, h.priority, h.key, ticket, encode(h.stored), orNull(h.body)}, func(scan scanner) { scan(&seq) })
+		insertRows+`SELECT ?, 7, CAST(? AS INTEGER), CAST(? AS BIGINT), CAST(? AS BIGINT), CAST(? AS {bytes}), {now}, 0, 0, CAST(? AS {bytes}), CAST(? AS {bytes})`+ifHeld+` RETURNING seq`,
+		[]any{h.queue, h.priority, h.key, h.flow, ticket, encode(h.stored), orNull(h.body)}, func(scan scanner) { scan(&seq) })
 	t.flush()
 	return seq
 }

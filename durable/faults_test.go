@@ -150,7 +150,7 @@ func TestFullFileKeepsExactlyWhatItAccepted(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "store.db")
 	db, dialect, err := sqlite.Connect(t.Context(), path)
 	check.OK(t, err)
-	dialect.Setup = "PRAGMA max_page_count = 64"
+	dialect.Setup = "PRAGMA max_page_count = 128"
 	full := siteOn(t, check.Must(durable.Open(t.Context(), db, dialect)))
 	key, accepted := strings.Repeat("k", 4000), 0
 	for ; accepted < 1000; accepted++ {

@@ -149,12 +149,12 @@ func (s *Store) firstTypeIn(ctx context.Context, queue string) (words string) {
 func (s *Store) typesSetAside(ctx context.Context, queue string) (types []string, err error) {
 	for mark, more := belowEveryMark, true; more && err == nil; {
 		more = false
-		err = s.read(ctx, `SELECT priority, envelope FROM @messages WHERE queue = ? AND state = 4 AND priority > ? AND priority < 0 ORDER BY priority, seq LIMIT 1`,
-			[]any{queue, mark}, func(scan scanner) {
-				var envelope []byte
-				scan(&mark, &envelope)
-				types, more = append(types, decodeStored(envelope).GetEnvelope().GetType()), true
-			})
+		q := firstReady(`priority, seq, envelope`, sqlf(`queue = ? AND priority > ? AND priority < 0`, queue, mark), onlyOne, "")
+		err = s.read(ctx, q.text, q.args, func(scan scanner) {
+			var envelope []byte
+			scan(&mark, new(int64), &envelope)
+			types, more = append(types, decodeStored(envelope).GetEnvelope().GetType()), true
+		})
 	}
 	return types, err
 }

@@ -19,9 +19,11 @@ type hold struct {
 	queue            string
 	priority         int
 	key              int64 // its hash, or 0
+	flow             int64 // likewise
 	ticket           []byte
 	loaded           *cell // if it came with its entity's state
 	isSetAside       bool  // and so it is held no more
+	hasMore          bool  // see transport.Message
 	attempts         int
 	crashes          int
 	suspect          bool
@@ -32,6 +34,7 @@ type hold struct {
 	stay             *transport.Lease // of a message for Entities
 	committed        atomic.Bool      // by its handler's transaction
 	mayHaveCommitted atomic.Bool
+	flowShare
 
 	// Guarded by the keeper's lock:
 	held       transport.Held
@@ -49,7 +52,7 @@ type fence struct{ seq, lease int64 }
 
 func (f fence) isDirect() bool { return f.seq < 0 }
 
-func (h *hold) place() place { return place{h.priority, h.seq} }
+func (h *hold) place() place { return place{h.priority, h.seq, h.flow} }
 
 func seqsOf(holds []*hold) (seqs []int64) {
 	for _, h := range holds {
@@ -71,6 +74,7 @@ func (h *hold) message() *transport.Message {
 	m := e.Message()
 	m.Body, m.Durable, m.Attempts, m.Crashes, m.Accepted = h.body, true, h.attempts, h.crashes, h.accepted
 	m.Repeat, m.Redelivered = e.GetRedelivered(), h.crashes > 0
+	m.Place, m.HasMore = max(h.seq, 0), h.hasMore
 	m.Retry = transport.Retry{Attempts: int(h.stored.GetAttempts()), Wait: time.Duration(h.stored.GetWaitNanos())}
 	if left := e.GetNanosLeft(); left > 0 {
 		m.Deadline = h.accepted.Add(time.Duration(left))
@@ -178,7 +182,10 @@ func (h *hold) drop() {
 	}
 	s := h.source
 	h.leaveLine(false)
-	if h.leaveCell(); h.cell != nil && s.owned != s.serving { // a shard may have been waiting for it
+	if s.flows != nil {
+		s.flows.removeHold(h)
+	}
+	if h.leaveCell(); (h.cell != nil || h.goesByFlowShard()) && s.owned != s.serving { // a shard may have been waiting for it
 		s.keeper.wantSync()
 	}
 	h.gone, s.bytes = true, s.bytes-len(h.body)

@@ -10,6 +10,7 @@ type row struct {
 	queue    string
 	priority int
 	key      int64
+	flow     int64
 	ticket   []byte
 	due      micros // 0 for now; if it is negative, that long from now
 	envelope []byte
@@ -37,7 +38,7 @@ func (t *txn) rowsOf(parcels []*parcel) (rows []row) {
 // appendRows adds one for each of a parcel's queues.
 func (t *txn) appendRows(rows []row, p *parcel, follows fence) []row {
 	e := p.stored.GetEnvelope()
-	each := row{priority: p.priority(), key: p.keyHash(), envelope: encode(p.stored), body: p.body, parcel: p, follows: follows}
+	each := row{priority: p.priority(), key: p.keyHash(), flow: p.flowHash(), envelope: encode(p.stored), body: p.body, parcel: p, follows: follows}
 	if each.due = -p.waitAt(t.now); each.due != 0 && p.needsClock() {
 		each.due = p.at.UnixMicro()
 	}
@@ -65,8 +66,8 @@ func firstState(key int64) int {
 }
 
 const (
-	insertRows  = `INSERT INTO @messages (queue, state, priority, key_hash, ticket, created, due, written, envelope, body) `
-	insertGiven = insertRows + `SELECT queue, state, priority, nullif(key_hash, 0), ticket, {now}, CASE WHEN due < 0 THEN {now} - due ELSE due END, {txid}, envelope, body`
+	insertRows  = `INSERT INTO @messages (queue, state, priority, key_hash, flow_key, ticket, created, due, written, envelope, body) `
+	insertGiven = insertRows + `SELECT queue, state, priority, nullif(key_hash, 0), flow_key, ticket, {now}, CASE WHEN due < 0 THEN {now} - due ELSE due END, {txid}, envelope, body`
 )
 
 // noteRow returns the state of a row that is about to be inserted.
@@ -88,7 +89,10 @@ func (t *txn) addRows(rows []row, checksSubscribers bool) {
 	if rows = withoutRepeats(rows); !t.isPipelined() {
 		rows = t.withoutSeen(rows)
 	}
-	columns := []column{{"queue", text}, {"state", number}, {"priority", number}, {"key_hash", number}, {"ticket", blob}, {"due", number}, {"envelope", blob}, {"body", blob}}
+	columns := []column{
+		{"queue", text}, {"state", number}, {"priority", number}, {"key_hash", number}, {"flow_key", number},
+		{"ticket", blob}, {"due", number}, {"envelope", blob}, {"body", blob},
+	}
 	from := ` FROM {rows} WHERE 1 = 1`
 	hasIDs, follows := slices.ContainsFunc(rows, func(r row) bool { return r.id != nil }), slices.ContainsFunc(rows, func(r row) bool { return r.follows.lease != 0 })
 	isPlain := !hasIDs && !checksSubscribers
@@ -105,7 +109,7 @@ func (t *txn) addRows(rows []row, checksSubscribers bool) {
 		if r.ticket != nil && r.parcel.mayReuseID() {
 			tickets = append(tickets, r.ticket)
 		}
-		table[i] = append(make([]any, 0, len(columns)), r.queue, int64(t.noteRow(r)), int64(r.priority), r.key, r.ticket, r.due, r.envelope, r.body)
+		table[i] = append(make([]any, 0, len(columns)), r.queue, int64(t.noteRow(r)), int64(r.priority), r.key, r.flow, r.ticket, r.due, r.envelope, r.body)
 		if follows {
 			table[i] = append(table[i], r.follows.seq, r.follows.lease)
 		}

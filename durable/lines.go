@@ -16,6 +16,7 @@ const (
 type place struct {
 	priority int
 	seq      int64
+	flow     int64
 }
 
 func (p place) compare(q place) int {
@@ -34,26 +35,30 @@ type line struct {
 	rows     []place
 	unread   int64 // unless 0, the store may have more from this seq on; rows has all before it
 	running  int
-	mayRun   int // at once
-	priority int // of the last that it gave
-	index    int // in the heap, or -1
+	mayRun   int   // at once
+	priority int   // of the last that it gave
+	index    int   // in its heap, or -1
+	flow     *flow // whose heap that is, if it is not that of the lines
 }
 
 // lines is the order of the keys that one consumer owns. It is only what the store has said, so it can be dropped and read again.
 // It does no input or output, and the keeper's lock guards it.
 type lines struct {
 	byKey  map[int64]*line
-	next   lineHeap // those whose first row can run
+	next   lineHeap // those whose first row can run, unless there are flows
+	flows  *flows
 	toRead map[int64]*line
 	mayRun int // rows of one key at once, at most
 
 	cursor     int64 // every row up to this seq has been added, but for those that since could not see
 	since      snapshot
 	sweptSince snapshot // of the blocks that had ended
+	isBehind   bool     // the last scan read a whole page
+	lastPeek   peek
 }
 
-func newLines(mayRun int) *lines {
-	return &lines{byKey: map[int64]*line{}, toRead: map[int64]*line{}, mayRun: mayRun}
+func newLines(mayRun int, fs *flows) *lines {
+	return &lines{byKey: map[int64]*line{}, toRead: map[int64]*line{}, mayRun: mayRun, flows: fs}
 }
 
 func (ls *lines) isFull() bool { return len(ls.byKey) >= maxLines }
@@ -71,6 +76,8 @@ func (ls *lines) change(key int64, edit func(*line)) {
 	edit(l)
 	// A claim may be cut short by priority, and must then still have the first rows of each line.
 	switch canRun := len(l.rows) > 0 && (l.running == 0 || l.running < l.mayRun && l.rows[0].priority >= l.priority); {
+	case ls.flows != nil:
+		ls.flows.fileLine(l, canRun)
 	case canRun && l.index < 0:
 		heap.Push(&ls.next, l)
 	case canRun:
@@ -87,10 +94,22 @@ func (ls *lines) change(key int64, edit func(*line)) {
 	}
 }
 
+func (l *line) find(seq int64) (at int, isKnown bool) {
+	return slices.BinarySearchFunc(l.rows, seq, func(p place, seq int64) int { return cmp.Compare(p.seq, seq) })
+}
+
+// has reports whether a row is known to wait in a key's line.
+func (ls *lines) has(key, seq int64) (isKnown bool) {
+	if l := ls.byKey[key]; l != nil {
+		_, isKnown = l.find(seq)
+	}
+	return isKnown
+}
+
 // add notes a row. It may have been added before.
 func (ls *lines) add(t lineRow) {
 	ls.change(t.key, func(l *line) {
-		at, isKnown := slices.BinarySearchFunc(l.rows, t.seq, func(p place, seq int64) int { return cmp.Compare(p.seq, seq) })
+		at, isKnown := l.find(t.seq)
 		if isKnown || l.unread != 0 && t.seq >= l.unread {
 			return
 		}
@@ -142,13 +161,19 @@ func (ls *lines) end(key int64, isDone bool) {
 // take starts up to so many rows, the most urgent first.
 func (ls *lines) take(limit int) (rows []lineRow) {
 	for len(rows) < limit && len(ls.next) > 0 {
-		ls.change(ls.next[0].key, func(l *line) {
-			rows = append(rows, lineRow{l.rows[0], l.key})
-			l.priority, l.rows = l.rows[0].priority, l.rows[1:]
-			l.running++
-		})
+		rows = append(rows, ls.takeFirst(ls.next[0]))
 	}
 	return rows
+}
+
+// takeFirst starts the first row of a line that can run.
+func (ls *lines) takeFirst(l *line) lineRow {
+	row := lineRow{l.rows[0], l.key}
+	ls.change(l.key, func(l *line) {
+		l.priority, l.rows = row.priority, l.rows[1:]
+		l.running++
+	})
+	return row
 }
 
 // putBack undoes take for a row that was not leased.
@@ -157,15 +182,15 @@ func (ls *lines) putBack(t lineRow) {
 	ls.end(t.key, false)
 }
 
-// soon returns up to so many of the rows that take would give early.
-func (ls *lines) soon(limit int) (seqs []int64) {
-	for _, l := range ls.next[:min(len(ls.next), limit)] {
+type lineHeap []*line
+
+// soon returns up to so many of the rows that would be taken early.
+func (h lineHeap) soon(limit int) (seqs []int64) {
+	for _, l := range h[:min(len(h), limit)] {
 		seqs = append(seqs, l.rows[0].seq)
 	}
 	return seqs
 }
-
-type lineHeap []*line
 
 func (h lineHeap) Len() int           { return len(h) }
 func (h lineHeap) Less(i, j int) bool { return h[i].rows[0].compare(h[j].rows[0]) < 0 }

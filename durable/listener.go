@@ -1,6 +1,7 @@
 package durable
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -18,6 +19,7 @@ func (s *Store) Listen(ctx context.Context, e transport.Endpoint, consumer trans
 		return nil, sentinel.Unsupportedf("NoDuplicates cannot see the messages that wait in a store; send them with actors.ID, or use Distinct")
 	}
 	l := &listener{store: s, endpoint: e, consumer: consumer}
+	l.capacity.most = min(cmp.Or(e.Flow.Capacity, maxHolds), cmp.Or(e.Prefetch, maxHolds), maxHolds)
 	if err := l.SetTypes(ctx, e.Types); err != nil {
 		l.Close(nil)
 		return nil, err
@@ -29,7 +31,10 @@ type listener struct {
 	store    *Store
 	endpoint transport.Endpoint
 	consumer transport.Consumer
-	sources  []*source // guarded by the keeper's lock
+
+	// Guarded by the keeper's lock:
+	sources  []*source
+	capacity capacity
 }
 
 func (l *listener) SetTypes(ctx context.Context, types []string) error {
@@ -65,7 +70,7 @@ func (l *listener) consume(queue string, in *intake) {
 			return
 		}
 	}
-	s := &source{wanted: []string{queue}, intake: in, base: 2 * min(e.AtOnce, maxAhead), most: e.Prefetch}
+	s := &source{wanted: []string{queue}, intake: in, base: 2 * min(e.AtOnce, maxAhead), most: e.Prefetch, flows: newFlows(e.Flow, &l.capacity)}
 	if e.Keyed {
 		s.tenure = &tenure{name: e.Name, entities: l.consumer, onFree: k.wantSync}
 		if set, isDurable := l.store.entitySets.Load(e.Name); isDurable {
@@ -74,7 +79,7 @@ func (l *listener) consume(queue string, in *intake) {
 	} else {
 		s.isFallback = e.General && e.Kind == transport.Handler
 	}
-	if e.Delayed {
+	if e.Delayed || e.Flow.Debounces {
 		s.base += maxAhead // they wait in the mailbox
 	}
 	s.deliver = func(ctx context.Context, h *hold) (transport.Held, error) {

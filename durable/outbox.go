@@ -128,8 +128,8 @@ func (s *Store) insertInTx(ctx context.Context, tx Tx, queue string, p *parcel) 
 	}
 	key := p.keyHash()
 	_, err := s.execIn(ctx, tx, sqlf(insertRows+`SELECT CAST(? AS TEXT), CASE WHEN ? > clock THEN 0 ELSE CAST(? AS INTEGER) END, CAST(? AS INTEGER),
-		nullif(CAST(? AS BIGINT), 0), CAST(? AS {bytes}), clock, ?, {txid}, CAST(? AS {bytes}), CAST(? AS {bytes}) FROM (SELECT {now} AS clock) AS given`,
-		queue, due, firstState(key), p.priority(), key, orNull(p.ticketIn(queue)), due, encode(p.stored), p.body))
+		nullif(CAST(? AS BIGINT), 0), CAST(? AS BIGINT), CAST(? AS {bytes}), clock, ?, {txid}, CAST(? AS {bytes}), CAST(? AS {bytes}) FROM (SELECT {now} AS clock) AS given`,
+		queue, due, firstState(key), p.priority(), key, p.flowHash(), orNull(p.ticketIn(queue)), due, encode(p.stored), p.body))
 	if own := txOf(ctx, s); own != nil && Tx(own.Tx) == tx {
 		own.hasSends.Store(true)
 		return unavailable(err)

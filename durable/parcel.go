@@ -90,6 +90,8 @@ func (p *parcel) keyHash() int64 {
 	return hashKey(p.stored.GetEnvelope().GetKey())
 }
 
+func (p *parcel) flowHash() int64 { return hashFlow(p.stored.GetEnvelope().GetFlowKey()) }
+
 func encode(m proto.Message) []byte {
 	data, _ := proto.Marshal(m) // it fails only for a string that is not UTF-8, and those are refused at the door
 	return append([]byte{}, data...)

@@ -93,6 +93,23 @@ func (s *Store) selectNumbers(list []int64) query {
 // amongNumbers is among for a list.
 func (s *Store) amongNumbers(list []int64) query { return s.among(s.selectNumbers(list)) }
 
+// messagesBy is the table of messages, under a name, to be read by one index. Once SQLite has
+// statistics in which most rows are of one flow, it would walk the primary key for the rows of any.
+func (s *Store) messagesBy(name, index string) string {
+	if s.dialect.OneWriter {
+		return `@messages AS ` + name + ` INDEXED BY @messages_` + index
+	}
+	return `@messages AS ` + name
+}
+
+// lateral follows a table, and joins each of its rows to those of messages, as m, that the rest of a SELECT picks for it.
+func (s *Store) lateral(columns string, rest query) query {
+	if s.dialect.OneWriter {
+		return sqlf(`CROSS JOIN @messages AS m ON m.seq IN (SELECT seq ?)`, rest)
+	}
+	return sqlf(`CROSS JOIN LATERAL (SELECT `+columns+` ?) AS m`, rest)
+}
+
 // equalAndFrom is a condition that a column has a value, and seq is at least another. Order by both.
 // Given an equality, PostgreSQL may walk the primary key through other rows' backlogs.
 func (s *Store) equalAndFrom(column string, value query, seq any) query {

@@ -124,7 +124,7 @@ func (r *relay) sort(ctx context.Context, c *consignment) error {
 		}
 		own := onlyFor(c.stored, to)
 		own.Optional, own.MayHaveRun, isKept = isKept && !isActor(to), c.m.Redelivered, true
-		rows = append(rows, row{queue: laneOf(to), priority: c.priority, key: c.key, envelope: encode(own), body: c.body, follows: c.fence})
+		rows = append(rows, row{queue: laneOf(to), priority: c.priority, key: c.key, flow: c.flow, envelope: encode(own), body: c.body, follows: c.fence})
 		r.lanes.expect(laneOf(to), c.m.Type)
 	}
 	c.next = rows

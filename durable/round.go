@@ -120,7 +120,7 @@ func (k *keeper) plan(now time.Time) *plan {
 	for s := range k.sources {
 		if c := s.prepare(p, now); c != nil {
 			p.claims = append(p.claims, c)
-			s.noteAppetite(p.own, c.room-len(c.firsts))
+			s.noteAppetite(p.own, c.roomForNew())
 		}
 	}
 	if k.look, k.check, k.owesRound, k.owesNotice = false, false, false, false; len(k.writes) > 0 {

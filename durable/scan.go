@@ -20,6 +20,7 @@ type scan struct {
 	toFill            map[int64]int64 // the first unread seq, by key
 	depth             int
 	known             []int64 // the keys that have lines; nil if they are many, or there is no room for more
+	peek              *peek   // or nil
 
 	// What came of it:
 	filled    map[int64][]place
@@ -54,15 +55,18 @@ func newScan(ls *lines, hasRoom bool) *scan {
 // scan reads new rows last. A key's earlier rows committed before its later ones were sent, so it finds every row that must precede one that it has filled a line with.
 func (t *txn) scan(s *scan, queues []string, shards shardSet, sweeps bool) {
 	t.fill(s, queues)
-	if s.hasSwept = sweeps && s.page > 0; s.hasSwept {
+	if s.peek != nil {
+		t.peek(s.peek, s.cursor, queues, shards)
+	}
+	if s.hasSwept = sweeps && (s.page > 0 || s.peek != nil); s.hasSwept {
 		ended := sqlf(`SELECT seq FROM (?) AS ended LIMIT ?`, selectEndedBlocks(s.sweptSince, sqlf(`queue IN (?) AND ?`, listOf(queues), shards.holds())), sweepPage)
 		t.send(sqlf(`DELETE FROM @blocks WHERE seq ? AND ? RETURNING key_hash`, t.store.among(ended), t.claims.isValid()), collect(&s.unblocked))
 	}
-	t.send(sqlf(`SELECT seq, key_hash, priority, CASE WHEN ? THEN NOT ? ELSE 1 = 0 END FROM (?) AS found`,
+	t.send(sqlf(`SELECT seq, key_hash, priority, flow_key, CASE WHEN ? THEN NOT ? ELSE 1 = 0 END FROM (?) AS found`,
 		shards.holds(), isBlockedIn(queues, `found.key_hash`), t.selectNewRows(s, queues)), func(scan scanner) {
 		var row lineRow
 		var isOwn bool
-		if scan(&row.seq, &row.key, &row.priority, &isOwn); isOwn {
+		if scan(&row.seq, &row.key, &row.priority, &row.flow, &isOwn); isOwn {
 			s.found = append(s.found, row)
 		}
 		if row.seq > s.cursor {
@@ -73,7 +77,7 @@ func (t *txn) scan(s *scan, queues []string, shards shardSet, sweeps bool) {
 
 // selectNewRows selects the next page, and any rows before it that have committed late.
 func (t *txn) selectNewRows(s *scan, queues []string) query {
-	const columns = `seq, key_hash, priority`
+	const columns = `seq, key_hash, priority, flow_key`
 	var pages []query
 	for _, queue := range queues {
 		pages = append(pages, sqlf(`SELECT `+columns+` FROM @messages WHERE state = 6 AND ? ORDER BY queue, seq LIMIT ?`,
@@ -107,10 +111,10 @@ func (t *txn) fill(s *scan, queues []string) {
 	next := sqlf(`SELECT n.seq FROM @messages AS n WHERE n.state = 6 AND n.key_hash = v.key_hash AND ? AND NOT ?
 		ORDER BY n.queue, n.seq LIMIT ?`,
 		t.store.equalAndFrom(`n.queue`, sqlf(`v.queue`), sqlf(`v.unread`)), isBlockedIn(queues, `v.key_hash`), s.depth)
-	q := sqlf(`SELECT m.seq, m.key_hash, m.priority FROM {rows} CROSS JOIN @messages AS m WHERE m.seq ?`, t.store.among(next))
+	q := sqlf(`SELECT m.seq, m.key_hash, m.priority, m.flow_key FROM {rows} CROSS JOIN @messages AS m WHERE m.seq ?`, t.store.among(next))
 	t.forRows([]column{{"queue", text}, {"key_hash", number}, {"unread", number}}, rows, q.text, q.args, func(scan scanner) {
 		var row lineRow
-		if scan(&row.seq, &row.key, &row.priority); row.seq <= s.cursor {
+		if scan(&row.seq, &row.key, &row.priority, &row.flow); row.seq <= s.cursor {
 			s.filled[row.key] = append(s.filled[row.key], row.place)
 		}
 	})
@@ -134,8 +138,11 @@ func (s *scan) apply(ls *lines, seen snapshot, left cause) cause {
 	for _, row := range s.found {
 		ls.add(row)
 	}
-	ls.cursor, ls.since = s.last, seen
-	if left |= keyedRows; s.count < s.page {
+	if s.peek != nil {
+		s.peek.apply(ls, s.cursor)
+	}
+	ls.cursor, ls.since, ls.isBehind = s.last, seen, s.count >= s.page
+	if left |= keyedRows; !ls.isBehind {
 		left &^= keyedRows
 	}
 	if s.hasSwept && len(s.unblocked) < sweepPage {

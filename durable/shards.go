@@ -51,6 +51,8 @@ func (s shardSet) all() iter.Seq[int] {
 func (s shardSet) stored() int64 { return int64(s) } //nolint:gosec // the bits are kept
 
 // holds is a condition that a row's key is in the set.
-func (s shardSet) holds() query {
-	return sqlf(`(CAST(? AS BIGINT) >> CAST(key_hash % 64 AS INTEGER)) & 1 = 1`, s.stored())
+func (s shardSet) holds() query { return s.holdsHash(`key_hash`) }
+
+func (s shardSet) holdsHash(column string) query {
+	return sqlf(`(CAST(? AS BIGINT) >> CAST(`+column+` % 64 AS INTEGER)) & 1 = 1`, s.stored())
 }

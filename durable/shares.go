@@ -67,16 +67,16 @@ func (s *source) decide(r roster, session int64) (u update, hasStrays bool) {
 		m.Queues, share = recorded.GetQueues(), 0
 	}
 	if s.tenure == nil {
-		m.shards = m.shards.first(share)
-		u.serving = m.shards
+		u.serving = m.shards.first(share)
+		m.shards = u.serving | m.shards&s.debouncedShards()
 	} else {
 		if m.GetLeaving() && !s.tenure.isClosed { // it is draining
 			share = m.shards.count()
 		}
 		m.shards, u.serving, hasStrays = s.tenure.shed(m.shards, s.slowShards(), s.pinnedShards(), share)
-		if m.shards.count() > share {
-			s.keeper.syncSoon()
-		}
+	}
+	if m.shards.count() > share {
+		s.keeper.syncSoon()
 	}
 	s.owned = m.shards
 	s.serve(s.serving&u.serving, s.queues, s.foreign)

@@ -30,6 +30,7 @@ type source struct {
 	tenure     *tenure    // of an Entities
 	set        *entitySet // if that is durable
 	intake     *intake    // of a queue that can hold several types
+	flows      *flows     // if its mailbox limits, debounces or takes turns by key
 	isFallback bool       // it claims nothing while the queue has another source here
 	deliver    func(context.Context, *hold) (transport.Held, error)
 
@@ -58,6 +59,7 @@ type source struct {
 	settled, settledBefore int
 	windowEnd              time.Time
 	hadReady, hadKeyed     time.Time
+	hadForeign             time.Time // when it last gave back a row that is for another build
 
 	clock storeClock // the keeper goroutine's own
 }
@@ -69,6 +71,7 @@ const (
 	readyRows cause = 1 << iota
 	keyedRows
 	endedBlocks
+	lostFlows // with ready rows, that only a search will find
 )
 
 func (k *keeper) consume(s *source) {
@@ -108,7 +111,7 @@ func (s *source) leaveIfDone() {
 
 func (s *source) setIntake(in *intake) {
 	s.intake = in
-	s.mayHave |= readyRows // some may have been set aside for its new types
+	s.mayHave |= readyRows | lostFlows // some may have been set aside for its new types
 	s.keeper.wantSync()
 }
 
@@ -129,7 +132,10 @@ func (s *source) serves(queue string, key int64) bool {
 
 // forget drops all that it has read of the store.
 func (s *source) forget() {
-	s.lines, s.fronts, s.mayHave = newLines(s.mayRun()), fronts{}, readyRows|keyedRows|endedBlocks
+	s.lines, s.fronts, s.mayHave = newLines(s.mayRun(), s.flows), fronts{}, readyRows|keyedRows|endedBlocks|lostFlows
+	if s.flows != nil {
+		s.flows.forget()
+	}
 	for _, h := range s.holds {
 		if h.isInLine && h.isDirect() {
 			s.lines.startAlone(h.key)
@@ -161,13 +167,40 @@ func (s *source) isClaiming() bool {
 	return s.isListed && !s.closed && !s.keeper.draining && !s.givesWay()
 }
 
-// roomAfter returns how many rows to claim once so many have been given up.
+func (s *source) debounces() bool { return s.flows != nil && s.flows.debounces }
+
+// mayHoldMore reports whether it may claim any rows beside so many.
+func (s *source) mayHoldMore(held int) bool {
+	return s.isClaiming() && (held == 0 || !s.alone && s.bytes <= maxAheadBytes)
+}
+
+// prefetch returns how many rows it wants to hold, apart from those that its mailbox holds back.
+func (s *source) prefetch() int {
+	return cmp.Or(s.most, s.base+min(max(s.settled, s.settledBefore), maxAhead))
+}
+
+// roomAfter returns how many rows to claim once so many have been given up. If it has flows, they share out their own room.
 func (s *source) roomAfter(leaving int) int {
 	held := len(s.holds) - leaving
-	if !s.isClaiming() || held > 0 && (s.alone || s.bytes > maxAheadBytes) {
+	if !s.mayHoldMore(held) {
 		return 0
 	}
-	limit := cmp.Or(s.most, s.base+min(max(s.settled, s.settledBefore), maxAhead))
+	return roomWithin(s.prefetch(), held)
+}
+
+// hasRoomFor reports whether it can take a request that has no row.
+func (s *source) hasRoomFor(h *hold) bool {
+	if s.flows == nil {
+		return s.roomAfter(0) > 0
+	}
+	a, room := s.allowance(), 1
+	if f := s.flows.byKey[h.flow]; f != nil {
+		room, _ = s.flows.roomOf(f, a)
+	}
+	return min(a.total, a.prefetch, room) > 0
+}
+
+func roomWithin(limit, held int) int {
 	if room := limit - held; room >= limit/4 { // or each outcome would cost a query
 		return min(room, maxBatch)
 	}
@@ -188,7 +221,7 @@ func (s *source) givesWay() bool {
 
 // noteAppetite adds what it is about to claim.
 func (s *source) noteAppetite(own map[string]appetite, room int) {
-	if s.isCareful || s.hasSuspects || s.tenure != nil { // it may not take the ready rows that come
+	if s.isCareful || s.hasSuspects || s.tenure != nil || s.flows != nil && !s.flows.isCalm() { // it may not take the ready rows that come
 		room = 0
 	}
 	for _, queue := range s.queues {
@@ -198,12 +231,15 @@ func (s *source) noteAppetite(own map[string]appetite, room int) {
 
 // isHungry reports whether a round would be of use to it.
 func (s *source) isHungry() bool {
+	if fs := s.flows; fs != nil {
+		return s.isClaiming() && (s.needsScan() || s.mayHave&readyRows != 0 || fs.wantsSearch(s.mayHave) || fs.first(s.allowance()) != nil)
+	}
 	canLease := s.mayHave&readyRows != 0 || len(s.lines.next) > 0 && !s.hasSuspects
 	return s.isClaiming() && (s.needsScan() || canLease && s.roomAfter(0) > 0)
 }
 
 func (s *source) needsScan() bool {
-	return s.serving != 0 && (len(s.lines.toRead) > 0 || s.mayHave&(keyedRows|endedBlocks) != 0 && !s.lines.isFull())
+	return s.serving != 0 && (len(s.lines.toRead) > 0 || s.lines.isPeeking() || s.mayHave&(keyedRows|endedBlocks) != 0 && !s.lines.isFull())
 }
 
 // prepare returns the source's claim in this round, or nil if it makes none.
@@ -213,13 +249,22 @@ func (s *source) prepare(p *plan, now time.Time) *claim {
 			s.settledBefore = 0
 		}
 		s.settled, s.windowEnd = 0, now.Add(paceWindow)
+		if s.flows != nil {
+			s.flows.nextWindow()
+		}
 	}
 	s.dropEmptyCells()
 	leaving := 0
 	for _, o := range p.outcomes {
 		if o.hold.source == s && !o.hold.gone {
-			leaving++
+			if leaving++; s.flows != nil {
+				s.flows.removeHold(o.hold)
+			}
 		}
+	}
+	if s.flows != nil {
+		s.flows.recountChanged()
+		s.returnHeldBack()
 	}
 	if s.settled += leaving; p.look {
 		s.mayHave |= s.expected(p, now)
@@ -233,7 +278,7 @@ func (s *source) prepare(p *plan, now time.Time) *claim {
 // expected returns what it looks for when another node has written, before the round's outlook has said which queues that was to.
 func (s *source) expected(p *plan, now time.Time) (c cause) {
 	// A row that another node had locked may have been left after all.
-	if p.isBlind || now.Sub(s.hadReady) < busyFor || p.isPoll && (!s.fronts.isEmpty() || s.hasSuspects) {
+	if p.isBlind || now.Sub(s.hadReady) < busyFor || p.isPoll && (!s.fronts.isEmpty() || s.hasSuspects || s.flows != nil && len(s.flows.resting) > 0) {
 		c |= readyRows
 	}
 	if p.isBlind || now.Sub(s.hadKeyed) < busyFor {
@@ -257,6 +302,9 @@ func (s *source) keep(h *hold) {
 		}
 	}
 	s.holds[h.id], s.bytes, s.alone = h, s.bytes+len(h.body), h.suspect
+	if s.flows != nil {
+		s.flows.addHold(h)
+	}
 }
 
 func (s *source) add(h *hold) {
@@ -300,10 +348,15 @@ func (s *source) pump() {
 		} else if h.isDirect() && h.asker.hasGivenUp && held != nil {
 			k.store.tasks.Go(held.Abandon)
 		}
+		if h.isDelivered = true; s.flows != nil {
+			s.flows.recount(h)
+		}
 		if err != nil && !isMoved { // its mailbox has stopped
 			s.close()
 		}
 	}
-	s.inbound, s.pumping = nil, false
+	if s.inbound, s.pumping = nil, false; s.flows != nil && s.isHungry() { // a flow's room grows as its rows are delivered
+		k.poke()
+	}
 	broadcast(&k.changed)
 }

@@ -39,7 +39,8 @@ func (t *txn) advance(front timerFront) {
 			t.touch(r.queue)
 		case size <= maxBatchBytes: // it gets a new seq, and so a place at the back
 			r.parcel = &parcel{stored: decodeStored(r.envelope)}
-			r.key, placeOf[seq], size = r.parcel.keyHash(), len(joining), size+length
+			r.key, r.flow = r.parcel.keyHash(), r.parcel.flowHash()
+			placeOf[seq], size = len(joining), size+length
 			joining, leaving = append(joining, r), append(leaving, seq)
 		}
 	})

@@ -19,7 +19,7 @@ import (
 func (*Store) Features() transport.Features {
 	return transport.Features{
 		ConfirmPublish: true, Order: true, AnyKey: true, Entities: true, CountsCrashes: true,
-		MaxDelay: transport.AnyDelay, DelayKeyed: true,
+		MaxDelay: transport.AnyDelay, DelayKeyed: true, Flows: true,
 	}
 }
 

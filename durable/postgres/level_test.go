@@ -67,6 +67,10 @@ func anotherKeysBacklogIsNotWalked(t *testing.T, address string) {
 
 type event struct{ Key string }
 
+type tenantTask struct{ Tenant string }
+
+func tenantOf(t tenantTask) string { return t.Tenant }
+
 // Each kind of traffic is counted apart, so that one which has become slow is not lost among the others.
 func anOpenSnapshotDoesNotSlowTheStore(t *testing.T, address string) {
 	n, reads := startCounting(t, address)
@@ -74,6 +78,9 @@ func anOpenSnapshotDoesNotSlowTheStore(t *testing.T, address string) {
 	check.Must(actors.Handle(n.System, "tasks", func(context.Context, task) error { return nil }, concurrent))
 	check.OK(t, actors.Register[event](n.System, "event", actors.Key(func(e event) string { return e.Key })))
 	check.Must(actors.Subscribe(n.System, "events", func(context.Context, event) error { return nil }, concurrent))
+	check.OK(t, actors.Register[tenantTask](n.System, "tenant task", actors.Via(n.store), actors.FlowKey(tenantOf)))
+	check.Must(actors.Handle(n.System, "tenants", func(context.Context, tenantTask) error { return nil },
+		actors.WithMailbox(mailbox.Concurrent(4), mailbox.ConcurrentBy(tenantOf, 1))))
 
 	open := check.Must(ownPool(t, address).BeginTx(t.Context(), &sql.TxOptions{Isolation: sql.LevelRepeatableRead}))
 	defer open.Rollback() //nolint:errcheck // it has done nothing
@@ -88,6 +95,9 @@ func anOpenSnapshotDoesNotSlowTheStore(t *testing.T, address string) {
 		},
 		"keys and IDs": func(key string) error {
 			return actors.Send(ctx, n.System, task{key}, actors.ID(strconv.FormatInt(serial.Add(1), 10)), actors.Confirm())
+		},
+		"flows": func(key string) error {
+			return actors.Send(ctx, n.System, tenantTask{strconv.Itoa(int(key[0] % 3))}, actors.Confirm())
 		},
 		"delays": func(key string) error {
 			return actors.Send(ctx, n.System, task{key}, actors.After(time.Millisecond), actors.Confirm())
