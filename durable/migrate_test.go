@@ -305,6 +305,19 @@ func TestMigrationThatIsCutOffChangesNothing(t *testing.T) {
 	})
 }
 
+func TestMillionRowsMigrateInBoundedMemory(t *testing.T) {
+	onBothDatabasesAtScale(t, func(t *testing.T, where string) {
+		db := restoreV1(t, where)
+		insertV1(t, db, withBacklogs(readyKeys(1), 2))
+		copyLastRow(t, db, million, `queue, state, priority, line, created, due, envelope, body`, `queue, state, priority, line, created, due, envelope, body`)
+		start := time.Now()
+		heap := peakHeapDuring(func() { check.OK(t, migrateWithin(t, where, 10*time.Minute)) })
+		t.Logf("it took %v, and the heap grew by %d MB", time.Since(start), heap>>20)
+		check.True(t, heap < 32<<20, "the heap grew by %d MB", heap>>20)
+		check.Equal(t, dumpRows(t, where, `SELECT count(*) FROM mailroom_messages WHERE state = 6 AND key_hash > 0`), []string{fmt.Sprint([]int{million + 2})})
+	})
+}
+
 // v1Statements are those with which version 1 writes messages, with their arguments in place.
 func v1Statements() (refused, fenced []string) {
 	const every = `(SELECT seq FROM mailroom_messages)`
