@@ -250,7 +250,8 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 	if m.hasKeys && a.keys.order != "" {
 		s.lane = m.joinLane(l, &a.keys)
 	}
-	if s.ticket == nil && (m.hasKeys && a.keys.dedup.IsSet() || c.Overflow == DropOldest || m.hasFlows) {
+	isBare := s.ticket == nil
+	if isBare && (m.hasKeys && a.keys.dedup.IsSet() || c.Overflow == DropOldest || m.hasFlows) {
 		s.ticket = m.extras().spareTickets.take(&m.pools.tickets)
 		s.ticket.isPrivate = true
 	}
@@ -263,6 +264,7 @@ func (m *Mailbox[T]) accept(msg T, a *Arrival, l *lane[T]) {
 		s.ticket.addWaiter(s.ticket.own)
 		if m.hasFlows {
 			m.joinFlows(s.ticket, &a.keys)
+			s.ticket.lacksSink = isBare && s.meta.Sink() != nil
 		}
 	}
 	if a.Due != 0 {

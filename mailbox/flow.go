@@ -35,8 +35,8 @@ type flows[T any] struct {
 	isTelling   bool
 
 	names        sync.Pool // of *flowNames
-	spareRecords []*flow
-	spareTurns   []*turn[T]
+	spareRecords spares[flow]
+	spareTurns   spares[turn[T]]
 	sweeper      *time.Timer
 	sweepAt      clock.Time // zero if that is not set
 }
@@ -91,8 +91,6 @@ type flowName struct {
 
 // noKey stands for the empty key, where that is counted.
 const noKey = "\x00"
-
-const maxSpareFlows = 1024
 
 func newFlows[T any](m *Mailbox[T]) *flows[T] {
 	c := m.config
@@ -170,7 +168,7 @@ func (m *Mailbox[T]) FlowKey(msg any) string {
 // joinFlows gives an arriving message its record.
 func (m *Mailbox[T]) joinFlows(t *Ticket, k *keys) {
 	all := m.more.flows
-	f := takeSpare(&all.spareRecords)
+	f := all.spareRecords.take(&m.pools.flows)
 	f.keys, f.debounceKey, f.isOverdrawn = f.few[:0], k.flow.debounce, k.isOverdrawn
 	for i, name := range k.flow.byRule {
 		var key *flowKey
@@ -196,23 +194,8 @@ func (m *Mailbox[T]) leaveFlows(t *Ticket) {
 		}
 	}
 	t.flow = nil
-	putSpare(&all.spareRecords, f)
-}
-
-func takeSpare[X any](list *[]*X) (x *X) {
-	last := len(*list) - 1
-	if last < 0 {
-		return new(X)
-	}
-	x, *list = (*list)[last], (*list)[:last]
-	return x
-}
-
-func putSpare[X any](list *[]*X, x *X) {
-	var zero X
-	if *x = zero; len(*list) < maxSpareFlows {
-		*list = append(*list, x)
-	}
+	*f = flow{}
+	all.spareRecords.put(f, &m.pools.flows)
 }
 
 // sweepEvery is the shortest time between two sweeps that have caught up.
@@ -253,6 +236,8 @@ func (m *Mailbox[T]) sweepKeys() {
 // trimFlows is called as the last worker leaves.
 func (m *Mailbox[T]) trimFlows() {
 	f := m.more.flows
+	f.spareRecords.release(&m.pools.flows)
+	f.spareTurns.release(&m.pools.turns)
 	f.bursts.Trim()
 	for _, r := range f.rules {
 		r.table.Trim()

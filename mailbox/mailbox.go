@@ -45,7 +45,7 @@ func (e *Env) Log(level slog.Level, msg string, args ...any) {
 func (e *Env) Label() { pprof.SetGoroutineLabels(e.Labels) }
 
 // Pools recycles memory between a system's mailboxes of one type, so that an idle one holds none.
-type Pools struct{ chunks, links, lanes, tickets, workers sync.Pool }
+type Pools struct{ chunks, links, lanes, tickets, flows, turns, workers sync.Pool }
 
 // Owner is the actor of a mailbox. It is never called with the mailbox's lock held, but for its Name.
 type Owner interface {
@@ -170,7 +170,7 @@ func New[T any](p Parts[T]) (*Mailbox[T], error) {
 	m.maxWorkers = int32(min(max(c.Workers, 1), 1<<30))
 	m.hasFlows = c.Quotas != nil || c.HasFlowKeys()
 	m.allowsSpan = !m.hasFlows && c.Workers <= 1 && c.Levels == 1 && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 && !p.Supervisor.WatchesSuccess()
-	m.needsTickets = c.DedupKey != nil || c.Filters != nil || c.Overflow == DropOldest || c.BatchSize > 0 || m.hasFlows
+	m.needsTickets = c.DedupKey != nil || c.Filters != nil || c.Overflow == DropOldest || c.BatchSize > 0 || c.DebounceKey != nil
 	m.hasKeys = c.OrderKey != nil || c.DedupKey != nil || c.Filters != nil || m.hasFlows
 	if !m.hasFlows && c.OrderKey == nil && c.DedupKey == nil && c.Rates == nil && c.Limits == nil && c.BatchSize == 0 {
 		return m, nil

@@ -136,6 +136,9 @@ func (w *worker[T]) settleFirst(run *attempt) {
 		}
 	case t.isPrivate && !t.hasRun && !t.hasSinks():
 		isOurs := t.values == nil // or its sender uses it again
+		if t.lacksSink {
+			tellHandled(s.meta)
+		}
 		t.isSpent = true
 		if m.conclude(t, s.lane, outcome{fate: handled}); isOurs {
 			*t = Ticket{}
@@ -194,7 +197,7 @@ func (m *Mailbox[T]) decide(hooks *message.Context, run *attempt, history *super
 		}
 		return supervisor.Decision{Directive: supervisor.Ignore, Err: errTurnedAway}
 	}
-	isMoot, isInTheWay := run.isMoot && !run.panicked, run.isInTheWay
+	isMoot, isInTheWay, hasLapsed := run.isMoot && !run.panicked, run.isInTheWay, run.hasLapsed // or every run would be on the heap
 	err := guard.Isolate(func() error {
 		later, isPutBack := errors.AsType[*scope.NotNow](failure)
 		switch {
@@ -204,7 +207,7 @@ func (m *Mailbox[T]) decide(hooks *message.Context, run *attempt, history *super
 			d = supervisor.Decision{Retry: true, Wait: later.Wait, OwnWait: true}
 		case isInTheWay && (errors.Is(failure, sentinel.ErrDeadlock) || hooks.Err() != nil):
 			d.Retry = true // the restart caused it, so it is no attempt
-		case run.hasLapsed && !isMoot:
+		case hasLapsed && !isMoot:
 			d.Retry = true // nor is this
 		case isMoot && (errors.Is(failure, context.Canceled) || errors.Is(failure, context.DeadlineExceeded)):
 			d.Err = failure // it is only the cancellation, which is no news for the policies

@@ -37,6 +37,9 @@ func (m *Mailbox[T]) lacksShare(a *Arrival, l *lane[T]) bool {
 // lacksFlowShare lets in a message from another node that has an order to keep, since a later one with other flow
 // keys would pass it. It is then overdrawn: it takes no room, and its sender's window is what limits it.
 func (m *Mailbox[T]) lacksFlowShare(a *Arrival) bool {
+	if int(m.size) < m.FreeRoom() && !m.more.senders.HasKeys() {
+		return false
+	}
 	for i, r := range m.more.flows.rules {
 		name := &a.keys.flow.byRule[i]
 		if !r.hasKeys || name.text == noKey {

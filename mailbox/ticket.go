@@ -35,6 +35,7 @@ type Ticket struct {
 	hasStarted bool
 	hasRun     bool // an attempt has ended that no Limit refused
 	isAside    bool // so it has no worker, and its key has gone on; see aside.go
+	lacksSink  bool // which is still only in its Meta, as for a message with no ticket
 	isPrivate  bool // nothing but its own sender has it, if even that
 	isSpent    bool // and its message has simply succeeded, so it can serve another
 
@@ -115,6 +116,8 @@ func (m *Mailbox[T]) track(s *slot[T]) *Ticket {
 			s.ticket = new(Ticket)
 		}
 		s.ticket.phase = running
+	} else if t := s.ticket; t.lacksSink {
+		t.Sink, t.Carried, t.lacksSink, t.isPrivate = s.meta.Sink(), new(Carried), false, false
 	}
 	if s.ticket.mailbox == nil {
 		s.ticket.mailbox = m

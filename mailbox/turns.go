@@ -80,7 +80,7 @@ func (m *Mailbox[T]) pushTurn(q *turns[T], s *slot[T]) {
 }
 
 func (m *Mailbox[T]) addTurn(q *turns[T], id turnID[T]) *turn[T] {
-	t := takeSpare(&m.more.flows.spareTurns)
+	t := m.more.flows.spareTurns.take(&m.pools.turns)
 	t.turnID, t.in, t.slots.isMostlyShort = id, q, true
 	q.levels[id.level].append(t)
 	if id.key == nil {
@@ -109,10 +109,10 @@ func (m *Mailbox[T]) endTurn(t *turn[T]) {
 		m.leaveKey(key)
 	}
 	heap := t.slots.heap
-	putSpare(&m.more.flows.spareTurns, t)
-	if cap(heap) <= shortOrder {
+	if *t = (turn[T]{}); cap(heap) <= shortOrder {
 		t.slots.heap = heap
 	}
+	m.more.flows.spareTurns.put(t, &m.pools.turns)
 }
 
 // peekTurn returns the first message, or nil.
