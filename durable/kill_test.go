@@ -219,6 +219,8 @@ func TestChildProcess(t *testing.T) {
 		sendAndHandle(t, where, dir)
 	case "victim":
 		dieOfPoison(t, where, dir)
+	case "holder of permits":
+		holdPermits(t, where, dir)
 	case "full disk":
 		outliveFileSizeLimit(t, where)
 	default:
