@@ -195,3 +195,15 @@ func TestARateOutlastsItsActorAndCoversLocalOnes(t *testing.T) {
 		check.True(t, starts[14].at.Sub(starts[0].at) < 7*time.Second, "three periods' calls took %v", starts[14].at.Sub(starts[0].at))
 	})
 }
+
+func TestAStopDoesNotWaitForPermitsThatAreSpent(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newProviding(t, terms{rate: 2, per: time.Hour})
+		nodes := c.trio()
+		c.load(nodes[:1], 3, 0, "x")
+		time.Sleep(5 * time.Second)
+		began := time.Now()
+		check.Says(t, nodes[0].Close(), "1 unhandled")
+		check.True(t, time.Since(began) < 5*time.Second, "the stop took %v", time.Since(began))
+	})
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/mailroom/mailroom/internal/permits"
 	"github.com/mailroom/mailroom/transport"
@@ -45,6 +46,17 @@ func (k *keeper) presentTerm() (*transport.Term, int64) {
 	return nil, 0
 }
 
+// keepWithdrawing goes on with the last post of a mailbox that has stopped. Its claims would otherwise stand for as long as the session.
+func (s *Store) keepWithdrawing(last post) {
+	for s.keeper.commit(s.ctx, &write{post: new(last), isFenced: true}) != nil {
+		select {
+		case <-time.After(pollEvery):
+		case <-s.ctx.Done():
+			return
+		}
+	}
+}
+
 var errTermOver = fmt.Errorf("%w: the node's lease has run out, so it can claim no permits", ErrUnavailable)
 
 func (b *board) Post(ctx context.Context, term *transport.Term, claims []permits.Claim) error {
@@ -63,6 +75,10 @@ func (b *board) Post(ctx context.Context, term *transport.Term, claims []permits
 	err := b.store.keeper.commit(ctx, &write{post: p, isFenced: true})
 	if err == nil && p.session != 0 && !p.hasSession {
 		err = errTermOver
+	} else if err != nil && term == nil && b.store.ctx.Err() == nil {
+		last := post{holder: p.holder, version: p.version, claims: p.claims}
+		b.store.tasks.Go(func() { b.store.keepWithdrawing(last) })
+		return nil
 	}
 	for _, c := range claims {
 		if !c.IsEmpty() && !c.IsContested {

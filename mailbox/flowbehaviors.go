@@ -60,7 +60,7 @@ func FairBy[T any](key func(T) string) Behavior {
 }
 
 // Debounce holds a message until its key has been quiet for so long, or until atMost after the first of its burst, which may
-// be [Forever]. A newer message takes its place and needs no room. The one that is replaced counts as dropped, and
+// be [Forever]. A newer message takes its place, and needs no room unless other senders are waiting for some. The one that is replaced counts as dropped, and
 // a sender that waits for it gets the outcome of the one that runs. A stop ends the wait of those that no store has.
 func Debounce[T any](key func(T) string, quiet, atMost time.Duration) Behavior {
 	return func(c *Config) {

@@ -262,15 +262,20 @@ func (f *flows[T]) nextKeyWake() clock.Time {
 	return f.timers[0].at
 }
 
-// nextPermit returns when a message that a drain waits for may have its permit. Another node may free one at any time.
+// nextPermit returns when a message that a drain waits for may have its permit, or any such time by the Horizon.
 func (m *Mailbox[T]) nextPermit() clock.Time {
-	switch {
-	case !m.hasFlows || m.more.flows.heldBackInMemory == 0:
+	if !m.hasFlows || m.more.flows.heldBackInMemory == 0 {
 		return clock.Never
-	case m.more.flows.sharer.IsSharing():
-		return 0
+	} else if !m.more.flows.sharer.IsSharing() {
+		return m.more.flows.nextKeyWake()
 	}
-	return m.more.flows.nextKeyWake()
+	at, now := clock.Never, m.env.Clock.Now()
+	for key := range m.more.flows.heldKeys {
+		if at = min(at, key.SoonestFree(now)); at <= m.state.Horizon {
+			break
+		}
+	}
+	return at
 }
 
 func (m *Mailbox[T]) takePermits(t *Ticket) {

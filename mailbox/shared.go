@@ -27,9 +27,13 @@ func (m *Mailbox[T]) runningTerm() *message.Term {
 type sharerHost[T any] Mailbox[T]
 
 func (h *sharerHost[T]) Lock()              { h.mu.Lock() }
-func (h *sharerHost[T]) Unlock()            { (*Mailbox[T])(h).unlockAndAct() }
 func (h *sharerHost[T]) Freed(key *flowKey) { (*Mailbox[T])(h).wakeKey(key) }
 func (h *sharerHost[T]) Leave(key *flowKey) { (*Mailbox[T])(h).leaveKey(key) }
+
+func (h *sharerHost[T]) Unlock() {
+	h.hasChanged = h.hasChanged || h.state.isDraining() // a drain may have no more to wait for
+	(*Mailbox[T])(h).unlockAndAct()
+}
 
 // Demand is none for a mailbox that is paused or stopped, so that other nodes get its permits.
 func (h *sharerHost[T]) Demand(key *flowKey) (waiting, woken int) {

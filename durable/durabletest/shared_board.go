@@ -23,6 +23,7 @@ func boardCases() []testCase {
 		{"ContestedClaimsAreFound", contestedClaimsAreFound},
 		{"DeadNodesClaimsEnd", deadNodesClaimsEnd},
 		{"ClaimIsWithdrawnAfterItsSession", claimIsWithdrawnAfterItsSession},
+		{"AWithdrawalOutlastsItsCaller", aWithdrawalOutlastsItsCaller},
 		{"BoardIsReadBesideTransactions", boardIsReadBesideTransactions},
 	}
 }
@@ -192,4 +193,14 @@ func boardIsReadBesideTransactions(w *world) {
 	for range 10 {
 		check.Equal(w.T, p.read(id)[id].Spent, 1)
 	}
+}
+
+func aWithdrawalOutlastsItsCaller(w *world) {
+	p, other, id := w.poster(), w.poster(), limitID(1)
+	p.post(permits.Claim{ID: id, Held: 5})
+	check.Equal(w.T, len(other.read(id)[id].Rivals), 1)
+	ended, cancel := context.WithCancel(w.Context())
+	cancel()
+	check.OK(w.T, p.Post(ended, nil, []permits.Claim{{ID: id}}))
+	w.await("the claim's end", func() bool { return len(other.read(id)[id].Rivals) == 0 })
 }

@@ -35,8 +35,9 @@ type share struct {
 	wantedUntil    clock.Time
 
 	changedAt, lookAt clock.Time
-	isLookAsked       bool // since its last plan
-	index             int  // in the heap of looks
+	spentUntil        clock.Time // when the first of the standing's spent permits is free
+	isLookAsked       bool       // since its last plan
+	index             int        // in the heap of looks
 }
 
 func (s *Sharer[D]) shareOf(k *Key[D]) *share {
@@ -158,6 +159,17 @@ func wanted(nodes []Rival) (all int) {
 	return all
 }
 
+// SoonestFree returns a time before which no permit can be free, but by the end of a message that is running here.
+func (k *Key[D]) SoonestFree(now clock.Time) clock.Time {
+	switch sh := k.share; {
+	case !k.table.sharer.IsSharing():
+		return k.NextFree(now)
+	case sh != nil && sh.isPosted && sh.pool(k.Limit()) == 0:
+		return sh.spentUntil
+	}
+	return now // another node may give one up
+}
+
 // pool returns the permits that are not spent.
 func (sh *share) pool(limit int) int { return max(limit-sh.standing.Spent, 0) }
 
@@ -189,7 +201,7 @@ func (s *Sharer[D]) see(k *Key[D], standing Standing, now clock.Time) {
 	if held != heldBefore || standing.Spent < sh.standing.Spent || (needed == 0) != (neededBefore == 0) {
 		sh.changedAt = now
 	}
-	sh.standing = standing
+	sh.standing, sh.spentUntil = standing, now.Add(standing.FreeIn)
 	if left := min(sh.target, sh.pool(k.Limit())-held); sh.isPosted && left > sh.allowed {
 		sh.allowed = left
 		s.host.Freed(k)
