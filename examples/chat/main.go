@@ -1,5 +1,5 @@
-// Command chat is a terminal chat with no server. Each line goes to everybody,
-// and "@name text" to one person.
+// Command chat is a terminal chat with no server. Each line goes to everybody in your
+// room, "/join room" moves you to another, and "@name text" goes to one person.
 //
 //	go run ./examples/chat -name ann     # prints the command for the next person
 package main
@@ -20,6 +20,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/cluster"
+	"github.com/mailroom/mailroom/mailbox"
 )
 
 type (
@@ -52,7 +53,13 @@ func chat(ctx context.Context, name string, cfg cluster.Config, in io.Reader, ou
 		return err
 	}
 	defer sys.Close()
-	_, err1 := actors.Subscribe(sys, "room", func(_ context.Context, m said) error { return show("%s: %s", m.From, m.Text) }, actors.EveryNode())
+	// A node is sent only what is said in its own room. If it falls behind, it skips the oldest lines.
+	enter := func(room string) (*actors.Ref[said], error) {
+		hear := func(_ context.Context, m said) error { return show("[%s] %s: %s", room, m.From, m.Text) }
+		return actors.Listen(ctx, sys, "room:"+room, hear, actors.WithMailbox(mailbox.WhenFull(mailbox.DropOldest)))
+	}
+	room := "lobby"
+	listener, err1 := enter(room)
 	_, err2 := actors.Handle(sys, "ear", func(_ context.Context, m whispered) error { return show("%s, to you: %s", m.From, m.Text) })
 	cfg.OnEvent = func(e cluster.Event) { _ = show("* %s %s", e.Member.Name, e.Kind) }
 	node, err3 := cluster.Join(ctx, sys, cfg)
@@ -63,14 +70,20 @@ func chat(ctx context.Context, name string, cfg cluster.Config, in io.Reader, ou
 
 	lines := bufio.NewScanner(in)
 	for lines.Scan() {
-		if direct, ok := strings.CutPrefix(lines.Text(), "@"); ok {
-			to, text, _ := strings.Cut(direct, " ")
-			err = actors.Send(ctx, sys, whispered{name, text}, actors.To(to), actors.Confirm())
-		} else {
-			err = actors.Publish(ctx, sys, said{name, lines.Text()})
+		switch first, rest, _ := strings.Cut(lines.Text(), " "); {
+		case first == "/join":
+			var next *actors.Ref[said]
+			if next, err = enter(rest); err == nil {
+				err = listener.Stop(ctx)
+				room, listener = rest, next
+			}
+		case strings.HasPrefix(first, "@"):
+			err = actors.Send(ctx, sys, whispered{name, rest}, actors.To(first[1:]), actors.Confirm())
+		default:
+			err = actors.Publish(ctx, sys, said{name, lines.Text()}, actors.OnTopic("room:"+room))
 		}
 		if err != nil {
-			_ = show("* not delivered: %v", err)
+			_ = show("* failed: %v", err)
 		}
 	}
 	return errors.Join(lines.Err(), sys.Close())

@@ -28,7 +28,7 @@ func TestTheCommand(t *testing.T) {
 	cmd := exec.CommandContext(t.Context(), os.Args[0], "-name", "ann")
 	cmd.Env, cmd.Stdin = append(os.Environ(), "RUN_EXAMPLE=1"), strings.NewReader("anybody here?\n")
 	out, err := cmd.CombinedOutput()
-	check.Says(t, errors.New(string(out)), "others join with", "ann: anybody here?")
+	check.Says(t, errors.New(string(out)), "others join with", "[lobby] ann: anybody here?")
 	check.OK(t, err)
 }
 
@@ -45,8 +45,11 @@ func TestTwoPeopleChat(t *testing.T) {
 	cfg.Seeds = []string{invitation[slices.Index(invitation, "-join")+1]}
 	bob := check.Must(os.Create(filepath.Join(t.TempDir(), "screen")))
 	defer bob.Close()
-	check.OK(t, chat(t.Context(), "bob", cfg, strings.NewReader("hello\x1b[2J\n@ann psst\n@eve hi\n"), bob))
+	const typed = "hello\x1b[2J\n/join attic\nall alone\n/join lobby\nback\n@ann psst\n@eve hi\n"
+	check.OK(t, chat(t.Context(), "bob", cfg, strings.NewReader(typed), bob))
 	check.OK(t, typing.Close())
-	check.Says(t, errors.New(<-seen), "* bob joined", "bob: hello\ufffd[2J", "bob, to you: psst")
-	check.Says(t, errors.New(string(check.Must(os.ReadFile(bob.Name())))), "bob: hello", `not delivered: mailroom: unknown node "eve"`)
+	annSaw := <-seen
+	check.Says(t, errors.New(annSaw), "* bob joined", "[lobby] bob: hello\ufffd[2J", "[lobby] bob: back", "bob, to you: psst")
+	check.True(t, !strings.Contains(annSaw, "all alone"), "ann heard another room: %s", annSaw)
+	check.Says(t, errors.New(string(check.Must(os.ReadFile(bob.Name())))), "[lobby] bob: hello", "[attic] bob: all alone", `failed: mailroom: unknown node "eve"`)
 }
