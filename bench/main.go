@@ -40,6 +40,7 @@ func tables(seed uint64) []table {
 		{"snapshot", snapshotRows(seed), nil},
 		{"wallets", walletRows(seed), summarizeRatios},
 		{"flow", flowRows(seed), summarizeFlows},
+		{"listen", listenRows(), summarizeListeners},
 		{"broker", brokerRows(), nil},
 		{"replay", replayRows(), nil},
 	}
@@ -56,7 +57,7 @@ type settings struct {
 func main() {
 	var s settings
 	all := regexp.MustCompile("")
-	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, distant, store, shared, snapshot, wallets, flow, broker, replay")
+	flag.TextVar(&s.tables, "table", all, "run only the tables that match this `regexp`: shapes, features, scale, decorators, remote, distant, store, shared, snapshot, wallets, flow, listen, broker, replay")
 	flag.TextVar(&s.rows, "run", all, "run only the rows whose name matches this `regexp`")
 	flag.TextVar(&s.entrants, "only", all, "run only the entrants whose name matches this `regexp`; for profiles")
 	flag.Uint64Var(&s.seed, "seed", 1, "draw the sizes, senders and keys of the shapes, the remote, the shared and the flow rows from this seed")
