@@ -103,15 +103,18 @@ func (c *carrier) AwaitInterest(ctx context.Context, t router.Topic) {
 	n.mu.Lock()
 	defer n.unlockAndMove()
 	version := n.topics.own[t].version
-	n.await(ctx, syncLimit, func() bool {
-		for _, p := range n.peers {
-			hasNoTopics := p.known && p.topics.dump == 0 // its build sent its table with no dump before it
-			if p.out.topics.acknowledged < version && !p.isOutOfReach() && !p.leaving && !hasNoTopics {
-				return false
-			}
+	n.await(ctx, syncLimit, func() bool { return n.areTopicsKnown(version) })
+}
+
+// areTopicsKnown reports whether every peer that is in touch has this node's topics up to a version.
+func (n *Node) areTopicsKnown(version uint64) bool {
+	for _, p := range n.peers {
+		hasNoTopics := p.known && p.topics.dump == 0 // its build sent its table with no dump before it
+		if p.out.topics.acknowledged < version && !p.isOutOfReach() && !p.leaving && !hasNoTopics {
+			return false
 		}
-		return true
-	})
+	}
+	return true
 }
 
 // nextTopics returns the next notice for a peer, or nil. The first ones are a dump of all the topics.
@@ -170,8 +173,11 @@ func (n *Node) applyTopics(p *peer, news *wire.Topics) error {
 		p.out.Notify()
 	}
 	if feed := &p.out.topics; news.GetSeen() > feed.acknowledged {
+		lacked := feed.acknowledged + 1
 		feed.acknowledged = news.GetSeen()
-		n.signal()
+		if n.areTopicsKnown(lacked) { // or all who waited for this peer must still wait for another
+			n.signal()
+		}
 	}
 	n.tellGaps()
 	return nil
@@ -198,8 +204,10 @@ func (n *Node) setRoute(p *peer, t router.Topic, interest router.Interest) {
 	r.interest, r.dump = interest, p.topics.dump
 	if interest == router.NoInterest {
 		p.topics.count--
-		if routes[t] = slices.Concat(list[:i], list[i+1:]); len(list) == 1 {
+		if len(list) == 1 {
 			delete(routes, t)
+		} else {
+			routes[t] = slices.Concat(list[:i], list[i+1:])
 		}
 	}
 	n.wakePublishers()

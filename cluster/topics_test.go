@@ -83,6 +83,7 @@ func TestTopicsAreKnownOnceListenOrJoinHasReturned(t *testing.T) {
 		early := a.listen("early")
 		c.join(a)
 		b := c.start("b")
+		c.start("d")
 		listeners, began := make([]*audience, topics), time.Now()
 		var all sync.WaitGroup
 		for i := range listeners {
