@@ -92,7 +92,7 @@ func (i Instance) Group() string {
 	return process.Of(i.context).Process().GroupName()
 }
 
-// Epoch returns a number that is higher for each new owner of an entity's key, on any node. Store it with
+// Epoch returns a number that is higher for each new owner of an entity's key or a singleton, on any node. Store it with
 // the entity's state, and refuse a write that has a lower one: that also stops an owner which was frozen
 // between checking its context and writing. It is 0 for an actor that no other process could run.
 func (i Instance) Epoch() uint64 {

@@ -27,6 +27,7 @@ const (
 	KindHandler      Kind = "handler"      // Handle
 	KindResponder    Kind = "responder"    // Respond
 	KindListeners    Kind = "listeners"    // Listen: the sum of all those of one type
+	KindSingleton    Kind = "singleton"    // Singleton
 )
 
 // ActorInfo describes one actor.
@@ -36,8 +37,9 @@ type ActorInfo struct {
 	Kind      Kind
 	Type      string // of its messages
 	Stats     Stats
-	Running   int // handlers
-	Children  int // for Entities, the entities; for listeners, how many there are
+	Running   int    // handlers. For a singleton, 1 while it runs here
+	Epoch     uint64 // of a singleton that this node owns
+	Children  int    // for Entities, the entities; for listeners, how many there are
 	Restarts  int64
 	Parked    int // keys
 	Paused    bool
@@ -92,12 +94,16 @@ func waitOf(cause mailbox.Cause) Wait {
 
 func describeActor(a *router.Actor) ActorInfo {
 	life, box, spec := a.Process().Info(), a.Mailbox().Survey(), a.Spec()
-	return ActorInfo{
+	info := ActorInfo{
 		Name: a.Name(), Parent: life.Parent, Kind: Kind(a.Kind().String()), Type: a.Type().String(), EveryNode: spec.IsOnEveryNode, Local: spec.IsLocal,
 		Children: life.Children, Restarts: life.Restarts, Paused: life.IsPaused, Draining: life.IsDraining,
 		Stats: Stats(box.Ledger), Running: box.Running, Parked: box.Parked, Capacity: spec.Mailbox.Capacity, Later: box.Later, Senders: box.Senders,
 		Stashed: box.Stashed, Unanswered: box.Unanswered, Oldest: box.Oldest, Waiting: waitOf(box.Cause), WaitingKey: box.Key, WaitingLimit: box.Limit, WaitingFor: box.For,
 	}
+	if a.Kind() == router.Singleton {
+		info.describeSingleton(a)
+	}
+	return info
 }
 
 // Actors describes each actor, in no order. It holds no lock while the loop's body runs.

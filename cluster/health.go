@@ -13,7 +13,7 @@ import (
 
 // ErrNoMajority says that a node is cut off from most of its cluster, and so runs no entities
 // and reaches none. Requests and confirmed sends to entities fail with it, and other messages wait.
-// Nor does it start any message under a shared limit.
+// Nor does it run a singleton, or start any message under a shared limit.
 var ErrNoMajority = errors.New("mailroom: this node is cut off from most of its cluster")
 
 func (n *Node) errNoMajority() error {
@@ -38,7 +38,7 @@ func (n *Node) health() error {
 	defer n.mu.Unlock()
 	if n.err != nil {
 		return n.err
-	} else if n.isOutnumbered && (len(n.routes.entities) > 0 || n.sharing.hasBoards) {
+	} else if n.isOutnumbered && (len(n.routes.entities)+len(n.table.entities) > 0 || n.sharing.hasBoards) {
 		return n.errNoMajority()
 	}
 	problems := slices.Clone(n.rejections)

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/mailroom/mailroom/cluster/internal/shards"
+	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/internal/wire"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -20,7 +21,8 @@ type listener struct {
 	withdrawn bool
 	here      [1]transport.Destination // its consumer
 
-	shards        *shards.Set // if it has entities
+	shards        *shards.Set      // if it has entities, or is a singleton
+	candidate     router.Candidate // if it is a singleton
 	isRebalancing bool
 }
 
@@ -37,11 +39,18 @@ func (c *carrier) Listen(ctx context.Context, e transport.Endpoint, consumer tra
 	l.endpoint = &wire.Endpoint{Id: t.lastID, Name: e.Name, Kind: uint32(e.Kind), Keyed: e.Keyed, Debounces: e.Flow.Debounces}
 	l.instance = newInstance(n.self, l.endpoint)
 	l.instance.listener, t.listeners[t.lastID] = l, l
-	if e.Keyed {
+	if l.candidate, _ = consumer.(router.Candidate); l.candidate != nil {
+		l.shards = shards.NewSingle(l.instance.hash, e.Name, n.wakeHandOver)
+	} else if e.Keyed {
 		l.shards = shards.NewSet(l.instance.hash, n.wakeHandOver)
+	}
+	if l.shards != nil {
 		l.instance.claim, t.entities[e.Name] = &l.shards.Claim, l
 	}
 	l.setTypes(ctx, e.Types)
+	if l.candidate != nil {
+		return candidacy{l}, nil
+	}
 	return l, nil
 }
 

@@ -104,7 +104,7 @@ const (
 //
 // Every subscription and handler, present and future, can then be reached from
 // other nodes unless it is actors.Local. One whose type would not survive its
-// codec is refused.
+// codec is refused. So is an actors.Singleton that is running already, with no store to decide where.
 func Join(ctx context.Context, sys *actors.System, cfg Config) (*Node, error) {
 	if sys == nil {
 		return nil, invalidf("the system is nil")

@@ -40,8 +40,8 @@ func (n *Node) reconcile() {
 	isAwake := time.Since(n.wokeAt) > 2*roster.PingEvery && time.Since(n.lookedAt) <= roster.PingEvery
 	if isOutnumbered := isAwake && n.roster.IsOutnumbered(); isOutnumbered != n.isOutnumbered {
 		n.isOutnumbered = isOutnumbered
-		if isOutnumbered && len(n.routes.entities) > 0 && !n.self.leaving {
-			n.log(slog.LevelError, "running no entities", "error", n.errNoMajority())
+		if isOutnumbered && len(n.routes.entities)+len(n.table.entities) > 0 && !n.self.leaving {
+			n.log(slog.LevelError, "running no entities or singletons", "error", n.errNoMajority())
 		}
 		if isOutnumbered && n.sharing.hasBoards && !n.self.leaving {
 			n.log(slog.LevelError, "starting nothing under a shared limit", "error", n.errNoMajority())
@@ -98,7 +98,7 @@ func (n *Node) stepShards() {
 		view.Term, view.TermNumber = n.roster.Term()
 		var changed []*wire.Claim
 		for name, l := range n.table.entities {
-			view.Others, view.Types, view.Needs = view.Others[:0], len(l.instance.types), n.needsOf(name)
+			view.Others, view.Types, view.Needs = view.Others[:0], l.typesTaken(), n.needsOf(name)
 			if n.joining || l.withdrawn || n.roster.HasCutLink() { // with which it could never have all acknowledge its claim
 				view.Types = 0
 			}
@@ -121,7 +121,7 @@ func (n *Node) stepShards() {
 func (l *listener) step(view shards.View) bool {
 	n := l.node
 	hasChanged, hasEnded := l.shards.Step(view)
-	if hasEnded && !l.isRebalancing {
+	if (hasEnded || hasChanged && l.candidate != nil) && !l.isRebalancing {
 		l.isRebalancing = true
 		n.enqueue(&n.rebalances, func() {
 			n.mu.Lock()

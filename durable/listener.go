@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 
+	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/internal/sentinel"
 	"github.com/mailroom/mailroom/transport"
 )
@@ -17,6 +18,9 @@ func (s *Store) Listen(ctx context.Context, e transport.Endpoint, consumer trans
 	}
 	if e.NoDuplicates {
 		return nil, sentinel.Unsupportedf("NoDuplicates cannot see the messages that wait in a store; send them with actors.ID, or use Distinct")
+	}
+	if candidate, isSingleton := consumer.(router.Candidate); isSingleton {
+		return s.listenForSingleton(e, candidate), nil
 	}
 	l := &listener{store: s, endpoint: e, consumer: consumer}
 	l.capacity.most = min(cmp.Or(e.Flow.Capacity, maxHolds), cmp.Or(e.Prefetch, maxHolds), maxHolds)

@@ -70,7 +70,9 @@ func (s *source) decide(r roster, session int64) (u update, hasStrays bool) {
 		u.serving = m.shards.first(share)
 		m.shards = u.serving | m.shards&s.debouncedShards()
 	} else {
-		if m.GetLeaving() && !s.tenure.isClosed { // it is draining
+		if s.candidacy != nil {
+			share = rivals.singletonShare(m)
+		} else if m.GetLeaving() && !s.tenure.isClosed { // it is draining
 			share = m.shards.count()
 		}
 		m.shards, u.serving, hasStrays = s.tenure.shed(m.shards, s.slowShards(), s.pinnedShards(), share)
@@ -103,7 +105,7 @@ func (s *source) decide(r roster, session int64) (u update, hasStrays bool) {
 
 // describe needs the keeper's lock.
 func (s *source) describe() *wire.Member {
-	m := &wire.Member{Queues: s.wanted, Leaving: s.closed || s.keeper.draining || s.givesWay()}
+	m := &wire.Member{Queues: s.wanted, Leaving: s.closed || s.keeper.draining || s.givesWay() || s.candidacy.isStandingDown()}
 	if s.intake != nil {
 		m.Types = s.intake.types
 	}
@@ -124,6 +126,7 @@ func (u update) apply(epoch micros) {
 	}
 	if s.owned = u.member.shards; s.tenure != nil {
 		s.tenure.serve(u.serving, epoch, k.session.term)
+		s.candidacy.announce(s.tenure)
 	}
 	s.serve(u.serving, slices.Concat(u.member.GetQueues(), u.foreign), u.foreign)
 	s.isListed = !u.isGone

@@ -29,6 +29,7 @@ type source struct {
 	most       int        // 0 unless Prefetch is set
 	tenure     *tenure    // of an Entities
 	set        *entitySet // if that is durable
+	candidacy  *candidacy // of a singleton, which also has a tenure
 	intake     *intake    // of a queue that can hold several types
 	flows      *flows     // if its mailbox limits, debounces or takes turns by key
 	isFallback bool       // it claims nothing while the queue has another source here
@@ -164,7 +165,7 @@ func (s *source) slowShards() (slow shardSet) {
 }
 
 func (s *source) isClaiming() bool {
-	return s.isListed && !s.closed && !s.keeper.draining && !s.givesWay()
+	return s.isListed && s.candidacy == nil && !s.closed && !s.keeper.draining && !s.givesWay()
 }
 
 func (s *source) debounces() bool { return s.flows != nil && s.flows.debounces }

@@ -168,6 +168,9 @@ func WithStore(store *Store) actors.SystemOption {
 			if !store.attach.CompareAndSwap(nil, &attachment{sys, (*router.System)(sys)}) {
 				return invalidf("it has a system already; open the database again for another")
 			}
+			if err := (*router.System)(sys).PlaceSingletonsBy(store); err != nil {
+				return err
+			}
 			(*router.System)(sys).Attach(store)
 			store.relay.start()
 			return nil

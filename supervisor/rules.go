@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"reflect"
+	"slices"
 	"time"
 
 	"github.com/mailroom/mailroom/internal/guard"
@@ -77,6 +78,13 @@ func On(match Matcher, do Directive) Policy {
 		last := &s.layers[len(s.layers)-1]
 		last.rules = append(last.rules, rule{match, do})
 	}
+}
+
+// HasRule reports whether some [On] has this directive.
+func (s *Supervisor) HasRule(do Directive) bool {
+	return slices.ContainsFunc(s.layers, func(l layer) bool {
+		return slices.ContainsFunc(l.rules, func(r rule) bool { return r.do == do })
+	})
 }
 
 // Action is what a [Custom] policy does about a failure. The zero value passes the error on outwards.

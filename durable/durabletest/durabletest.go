@@ -22,7 +22,7 @@ type Database func() (*sql.DB, durable.Dialect, error)
 func Run(t *testing.T, create func(t *testing.T) Database) {
 	t.Helper()
 	for _, c := range slices.Concat(queueCases(), subscriptionCases(), limitCases(), leaseCases(), letterCases(),
-		schemaCases(), futureCases(), scheduleCases(), outboxCases(), receiverCases(), deployCases(), recipientCases(), ownerCases(),
+		schemaCases(), futureCases(), scheduleCases(), outboxCases(), receiverCases(), deployCases(), recipientCases(), ownerCases(), singletonCases(),
 		boardCases(), sharedCases(), flowCases()) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()

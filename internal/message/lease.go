@@ -87,6 +87,9 @@ func (l *Lease) IsFree() bool {
 	return l.isGivenUp.Load() && len(l.keys) == 0
 }
 
+// Left returns how long its term lasts unless that is renewed.
+func (l *Lease) Left() time.Duration { return l.term.Left() }
+
 // Keys returns those of its entities. Once it has been given up, no more are added.
 func (l *Lease) Keys() []string {
 	l.mu.Lock()

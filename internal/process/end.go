@@ -67,7 +67,7 @@ func (p *Process) end() {
 	} else if p.ownsMailbox() {
 		p.def.Receiver.Ended()
 		p.def.tree.Directory.release(p, p.def.Mailbox.Ledger(), p.Info().Restarts)
-	} else if p.entity != nil {
+	} else if p.entity != nil && !p.isRun() {
 		p.entity.forget()
 	}
 	if p.parent != nil {

@@ -82,6 +82,7 @@ type extras struct {
 	detached    int // pieces of work that may outlive their handlers
 	checking    int // health checks that are running
 	watchers    map[*watch]struct{}
+	singleton   *Singleton // if it is the owner of one
 
 	drain         *Process   // set while it drains: senders outside that subtree are refused
 	horizon       clock.Time // the drain does not wait for messages that are due after this
@@ -123,7 +124,7 @@ func (p *Process) extras() *extras {
 
 // Name returns the path from the root. An entity's ends with its key.
 func (p *Process) Name() string {
-	if p.entity != nil {
+	if p.entity != nil && !p.isRun() {
 		return p.def.Name + "/" + p.entity.key.Name
 	}
 	return p.def.Name
@@ -163,6 +164,9 @@ func (p *Process) unlockAndAct() {
 		}
 	}
 	if p.more != nil {
+		if p.more.singleton != nil {
+			p.more.singleton.act()
+		}
 		p.noteWork()
 		p.signal()
 	}

@@ -38,6 +38,8 @@ func (p *Process) Raise(c *message.Context, do supervisor.Directive, needsFreshS
 // raise applies a directive to the actor itself.
 func (p *Process) raise(do supervisor.Directive, needsFreshState bool, err error, below *fault) {
 	switch {
+	case p.isRun():
+		p.failRun(err)
 	case p.entity != nil:
 		p.raiseEntity(do, err)
 	case p.isListener():

@@ -22,10 +22,11 @@ const (
 	Handler
 	Responder
 	Listener
+	Singleton
 )
 
 func (k Kind) String() string {
-	return [...]string{"actor", "entities", "subscription", "handler", "responder", "listener"}[k]
+	return [...]string{"actor", "entities", "subscription", "handler", "responder", "listener", "singleton"}[k]
 }
 
 func (k Kind) isStateful() bool { return k == Spawned || k == Entities }

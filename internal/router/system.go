@@ -24,6 +24,7 @@ import (
 	"github.com/mailroom/mailroom/internal/process"
 	"github.com/mailroom/mailroom/internal/registry"
 	"github.com/mailroom/mailroom/mailbox"
+	"github.com/mailroom/mailroom/transport"
 )
 
 // Config is what a system's options add up to.
@@ -60,6 +61,9 @@ type System struct {
 	serial   atomic.Uint64 // of the messages that have left
 	buffers  sync.Pool     // of *[]byte, to encode into
 	unrouted atomic.Int64
+
+	placing sync.Mutex          // a singleton is started wholly before or after the system gets a cluster or store
+	store   transport.Transport // that decides where singletons run, or nil
 }
 
 // New starts a system.

@@ -1,6 +1,7 @@
 package router
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -111,8 +112,8 @@ func (s *System) IsClustered() bool { return s.cluster.Load() != nil }
 // Connect sends the system's messages through a cluster, and listens on it for every actor, present and
 // future, that is not Local. If one of them cannot be reached from outside as it is, nothing changes and the error says why.
 func (s *System) Connect(ctx context.Context, t transport.Transport) error {
-	if !s.cluster.CompareAndSwap(nil, &membership{t}) {
-		return fmt.Errorf("%w: system %q is connected already", sentinel.ErrNameTaken, s.Name())
+	if err := s.setCluster(t); err != nil {
+		return err
 	}
 	err := s.exposeListeners()
 	if err == nil {
@@ -130,6 +131,8 @@ func (s *System) Disconnect(t transport.Transport, cause error) {
 	for _, a := range s.Actors() {
 		if cause != nil && (a.isShared() && a.endpoints().listeners[t] != nil || a.sharesThrough(t)) {
 			a.process.Halt(cause)
+		} else if a.kind == Singleton && a.listeners()[t] != nil {
+			a.process.Halt(cmp.Or(cause, errNoCluster))
 		}
 	}
 	if m := s.cluster.Load(); m != nil && m.Transport == t {
@@ -156,7 +159,7 @@ func (s *System) Actors() []*Actor {
 // exposeAll brings up to date the endpoints that could take a type, or all if it is nil.
 func (s *System) exposeAll(ctx context.Context, typ reflect.Type) error {
 	actors := slices.DeleteFunc(s.Actors(), func(a *Actor) bool {
-		return typ != nil && a.Type() != typ && (a.Type().Kind() != reflect.Interface || !typ.Implements(a.Type()))
+		return a.kind == Singleton || typ != nil && a.Type() != typ && (a.Type().Kind() != reflect.Interface || !typ.Implements(a.Type()))
 	})
 	var problems []error
 	for _, a := range actors {

@@ -71,6 +71,8 @@ type Set struct {
 	held     [Count]tenure
 	leaving  []leaving // given up, and their entities have yet to stop
 	wantedAt uint64    // the version in which it last asked for more
+	isSingle bool      // see NewSingle
+	only     int       // its shard, if so
 
 	rivals           []rival // the ready nodes, this one first, from which these two were made:
 	byScore, byTypes Bits
@@ -149,7 +151,7 @@ func (s *Set) findBusy() (shards Bits) {
 	s.leaving, s.Busy = slices.DeleteFunc(s.leaving, func(l leaving) bool { return l.lease.IsFree() }), nil
 	for i := range s.leaving {
 		l := &s.leaving[i]
-		l.isNamed = l.isNamed || time.Since(l.since) >= isSlowAfter && len(s.Busy) < maxBusy
+		l.isNamed = l.isNamed || !s.isSingle && time.Since(l.since) >= isSlowAfter && len(s.Busy) < maxBusy
 		if !l.isNamed {
 			shards.Add(l.shard)
 			continue
@@ -196,6 +198,8 @@ func (s *Set) take(shards Bits, v View) {
 func (s *Set) findPreferred(others []*Claim, needs Bits) Bits {
 	if !s.IsReady {
 		return Bits{}
+	} else if s.isSingle {
+		return s.preferOnly(others)
 	}
 	rivals := []rival{{s.Node, s.Types}}
 	for _, other := range others {
