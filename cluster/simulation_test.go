@@ -19,6 +19,7 @@ import (
 	"github.com/mailroom/mailroom/cluster"
 	"github.com/mailroom/mailroom/cluster/clustertest"
 	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/internal/singletontest"
 )
 
 var (
@@ -39,7 +40,7 @@ var simulatedTerms = []terms{
 	{rate: 12, tenantRate: 8, per: 4 * time.Second},
 }
 
-// TestSimulation runs counters, and calls under shared limits, through random faults. A seed fixes the choice of faults,
+// TestSimulation runs counters, a singleton, and calls under shared limits, through random faults. A seed fixes the choice of faults,
 // but not the scheduling of goroutines, so give a failing one a -count.
 func TestSimulation(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*histories; seed++ {
@@ -56,6 +57,7 @@ type simulation struct {
 	random   *rand.Rand
 	db       *counters
 	provider *provider
+	job      *singletontest.Job
 	latency  time.Duration
 	members  []*member // the last start of each name
 	starts   int
@@ -91,6 +93,7 @@ func simulate(t *testing.T, seed uint64) {
 		}
 	}()
 	s.provider = newProvider(simulatedTerms[seed%uint64(len(simulatedTerms))])
+	s.job = &singletontest.Job{T: t, Lingers: time.Duration(seed%3) * time.Second}
 	s.network.Seed(seed)
 	s.latency = s.oneOf(100*time.Microsecond, time.Millisecond, 20*time.Millisecond)
 	s.heal()
@@ -109,6 +112,7 @@ func simulate(t *testing.T, seed uint64) {
 		m.stopSending()
 	}
 	s.tasks.Wait()
+	s.checkTheSingletonRuns()
 	s.checkEveryKeyIsServed()
 	s.checkEveryCallerGetsPermits()
 	s.db.verify(t)
@@ -237,6 +241,7 @@ func (s *simulation) start(i int) {
 	if !hostsFirst {
 		host()
 	}
+	s.job.Host(sys)
 	ctx, cancel := context.WithCancel(bg)
 	m := &member{sys: sys, isCaller: isCaller, stopSending: cancel}
 	if i == len(s.members) {

@@ -22,7 +22,7 @@ type Candidacy interface {
 }
 
 // Singleton runs a function while its process is ready and holds a lease. Each run is an entity
-// with no set, key or messages. So it has the lease's epoch, and its context and children end as an entity's do.
+// with no set or messages, and an empty key. So it has the lease's epoch, and its context and children end as an entity's do.
 type Singleton struct {
 	owner   *Process
 	work    func(context.Context) error
@@ -90,7 +90,7 @@ func (s *Singleton) act() {
 	case lease.AddEntity(p.Name()):
 		r := new(run)
 		r.def, r.lease, r.Process.entity = p.def, lease, &r.entity
-		r.current = r.newIncarnation()
+		r.key, r.current = new(message.Key), r.newIncarnation()
 		s.current, s.isDone = r, false
 		x.detached++ // for which a drain waits
 		go s.supervise(r, p.current)
