@@ -2,11 +2,13 @@ package actors
 
 import (
 	"context"
+	"errors"
 
 	"github.com/mailroom/mailroom/internal/guard"
 	"github.com/mailroom/mailroom/internal/message"
 	"github.com/mailroom/mailroom/internal/router"
 	"github.com/mailroom/mailroom/internal/sentinel"
+	"github.com/mailroom/mailroom/supervisor"
 )
 
 // Stash sets aside the message that a stateful actor is handling, once Receive has returned nil.
@@ -21,7 +23,7 @@ func Stash(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return a.Mailbox().Stash(c, a.Spec().Process.MaxEntities)
+	return permanentIfUnsupported(a.Mailbox().Stash(c, a.Spec().Process.MaxEntities))
 }
 
 // Unstash puts the messages that this actor or entity has stashed back at the front
@@ -35,6 +37,14 @@ func Unstash(ctx context.Context) error {
 	}
 	a.Mailbox().Unstash(c.Key)
 	return nil
+}
+
+// permanentIfUnsupported keeps a store or broker from retrying what can never work.
+func permanentIfUnsupported(err error) error {
+	if errors.Is(err, errors.ErrUnsupported) {
+		return supervisor.Permanent(err)
+	}
+	return err
 }
 
 func statefulActorOf(ctx context.Context, call string) (*message.Context, *router.Actor, error) {
@@ -53,7 +63,7 @@ func actorOf(ctx context.Context, call string) (*message.Context, *router.Actor,
 	}
 	a := router.Of(in.Process())
 	if a.Spec().IsDurable {
-		return nil, nil, sentinel.Unsupportedf("%s: a durable entity commits each command as it returns; keep what is needed in its state, and answer with a message", call)
+		return nil, nil, supervisor.Permanent(sentinel.Unsupportedf("%s: a durable entity commits each command as it returns; keep what is needed in its state, and answer with a message", call))
 	}
 	return self.context, a, nil
 }
@@ -76,7 +86,7 @@ func DeferReply[R any](ctx context.Context) (answer func(R, error), err error) {
 	}
 	give, err := a.Mailbox().DeferReply(c)
 	if err != nil {
-		return nil, err
+		return nil, permanentIfUnsupported(err)
 	}
 	return func(value R, err error) { give(message.NewReply(value), guard.Checked(err)) }, nil
 }

@@ -14,7 +14,7 @@ import (
 
 // Gather makes a [Request] of the handler of type Q on every node that runs it, this one included, all at once.
 // It returns the replies that came, by the names of their nodes. The error names each node that gave none, and matches its
-// cause; that includes any member which is out of reach. If no node runs the handler, the error is [ErrNoHandler].
+// cause; that includes any member which is out of reach, until the cluster removes it. If no node runs the handler, the error is [ErrNoHandler].
 //
 // Entities have one owner for each key, and a store or broker knows no nodes, so Gather refuses those.
 func Gather[R, Q any](ctx context.Context, s *System, req Q, opts ...SendOption) (byNode map[string]R, err error) {

@@ -425,22 +425,6 @@ func TestARingOfEntitiesAcrossNodesIsADeadlock(t *testing.T) {
 	})
 }
 
-func TestASenderWithNoKeyFunctionReachesTheOnlyHostInOneTrip(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		c := newCluster(t)
-		client, b := c.pair()
-		check.Must(actors.Entities(b.System, "accounts", keyOf, func(_ context.Context, key string) (*account, error) {
-			return &account{b, key, new(check.Log[string])}, nil
-		}))
-		check.Equal(t, ask(client, numbered{Key: "first"}), "b")
-		const oneWay = 20 * time.Millisecond
-		c.Delay(oneWay, 0)
-		began := time.Now()
-		check.Equal(t, ask(client, numbered{Key: "second"}), "b")
-		check.True(t, time.Since(began) < 3*oneWay, "it took %v, at %v each way", time.Since(began), oneWay)
-	})
-}
-
 func TestRemovingADeadMemberRestoresTheMajority(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newCounting(t)

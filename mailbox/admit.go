@@ -170,11 +170,13 @@ func (m *Mailbox[T]) admit(msg T, a *Arrival) (room.Shortage, error) {
 			l = m.more.lanes.Get(a.keys.lane)
 		}
 	}
-	if b := m.burstOf(a); b != nil && b.isOlder(a.Ticket) {
-		return room.None, m.dropDuplicate(b.newest, a.Ticket)
-	} else if b != nil && m.more.senders.IsEmpty() { // or it might pass an older one that waits for room, and be replaced by that
-		m.accept(msg, a, l)
-		return room.None, nil
+	if m.hasFlows && m.config.DebounceKey != nil {
+		if is, err := m.dropOlder(a); is {
+			return room.None, err
+		} else if m.burstOf(a) != nil && m.more.senders.IsEmpty() { // or it might pass an older one that waits for room, and be replaced by that
+			m.accept(msg, a, l)
+			return room.None, nil
+		}
 	}
 	if m.FreeRoom() <= 0 || m.hasWaits || l != nil || a.Due != 0 || m.hasFlows { // or nothing can be short
 		if lack := m.shortageFor(a, l); lack != room.None {
@@ -196,7 +198,7 @@ func (m *Mailbox[T]) overflow(msg T, a *Arrival, lack room.Shortage) (room.Short
 		return lack, nil
 	case rule == Wait || rule == Reject || a.Ticket.mustBeKept():
 		return room.None, m.errLacks(lack, a.keys.share)
-	case rule == DropNewest || !m.dropOldest():
+	case rule == DropNewest || !m.dropOldest(lack, a):
 		m.ledger.countPassing(dropped)
 		a.Ticket.end(&m.mu, m.errLacks(lack, a.keys.share))
 	default:
@@ -312,8 +314,11 @@ func (m *Mailbox[T]) listByAge(t *Ticket) {
 
 func isKept(t *Ticket) bool { return t.mustBeKept() || t.hasStarted || t.phase >= running }
 
-// dropOldest reports false if every message has started or must be kept.
-func (m *Mailbox[T]) dropOldest() bool {
+// dropOldest drops one of the flow key that has its share, if that is what an arrival lacks. It reports false if every such message has started or must be kept.
+func (m *Mailbox[T]) dropOldest(lack room.Shortage, a *Arrival) bool {
+	if lack == room.OfShare {
+		return m.dropOldestOf(a.keys.share)
+	}
 	for x := m.extras(); len(x.byAge) > 0; {
 		t := x.byAge[0]
 		x.byAge[0] = nil

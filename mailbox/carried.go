@@ -61,7 +61,7 @@ func (m *Mailbox[T]) abandon(t *Ticket) {
 // retry puts a failed message back until at: with its carrier, if that will have it.
 func (m *Mailbox[T]) retry(s *slot[T], at clock.Time) {
 	t := s.ticket
-	if t.Carried == nil || m.config.DebounceKey != nil && t.otherSinks != nil { // or those that it replaced would come back, and run
+	if t.Carried == nil || t.flow != nil && t.flow.debounceKey.IsSet() { // where a newer one can still replace it
 		m.putBack(s, at)
 		return
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/check"
 	"github.com/mailroom/mailroom/mailbox"
+	"github.com/mailroom/mailroom/supervisor"
 )
 
 func TestAKeysNewestMessageRunsOnceItIsQuiet(t *testing.T) {
@@ -112,4 +113,41 @@ func TestASenderCanGiveUpAfterItsMessageIsReplaced(t *testing.T) {
 		}
 		senders.Wait()
 	})
+}
+
+func TestANewerBurstTakesThePlaceOfOneThatStillWaits(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := l.subscribe(sys, mailbox.Debounce(prefix, time.Second, time.Second), mailbox.Throughput(1, 10*time.Second))
+		var senders sync.WaitGroup
+		for _, msg := range []string{"a1", "a2", "b1", "a3", "a4"} {
+			senders.Go(func() { check.OK(t, ref.Tell(within(t, time.Minute), msg, actors.Confirm())) })
+			pass(1500 * time.Millisecond)
+		}
+		senders.Wait()
+		check.Equal(t, l.String(), "a1@1s a4@11s b1@21s")
+	})
+}
+
+func TestAnOlderMessageIsNotRetriedAfterANewer(t *testing.T) {
+	for name, takes := range map[string]time.Duration{"waiting for its retry": 0, "still running": 5 * time.Second} {
+		t.Run(name, func(t *testing.T) {
+			inSystem(t, func(t *testing.T, sys *actors.System) {
+				l := newTimeline(takes)
+				ref := check.Must(actors.Subscribe(sys, "flow", func(ctx context.Context, msg string) error {
+					if _ = l.handle(ctx, msg); msg == "a1" {
+						return errBoom
+					}
+					return nil
+				}, actors.WithMailbox(mailbox.Concurrent(2), mailbox.Debounce(prefix, time.Second, time.Second)),
+					actors.WithSupervisor(supervisor.Retry(3, supervisor.Delays(10*time.Second)))))
+				tell(t, ref, "a1")
+				pass(2 * time.Second)
+				tell(t, ref, "a2")
+				pass(time.Minute)
+				check.Equal(t, l.String(), "a1@1s a2@3s")
+				check.Equal(t, ref.Stats(), actors.Stats{Accepted: 2, Handled: 1, Dropped: 1})
+			})
+		})
+	}
 }

@@ -31,7 +31,8 @@ type flows[T any] struct {
 
 	debounceKey func(T) string
 	bursts      keyset.Map[*burst]
-	replaced    []message.Sink // of the messages that newer ones have replaced, to be told so
+	endedBursts keyset.Map[*burst] // until their messages have ended; by the keys of bursts
+	replaced    []message.Sink     // of the messages that newer ones have replaced, to be told so
 	isTelling   bool
 
 	names        sync.Pool // of *flowNames
@@ -69,11 +70,13 @@ type flow struct {
 	level  int        // at which it was woken
 	tookAt clock.Time // its permits
 
-	debounceKey keyset.Key // until it is lined up
-	burst       *burst     // while it is the newest of one
+	debounceKey keyset.Key
+	burst       *burst // while it is the newest of one
 
 	takesRoom, isOverdrawn bool
 	isWoken, hasPermits    bool
+	isSuperseded           bool // a later burst of its key has ended while it ran, so it gets no retry
+	awaitsRetry            bool // see [Mailbox.holdBackRetry]
 	isExempt               bool // its entity has moved, so it starts only to be handed back
 }
 
@@ -139,7 +142,7 @@ func (f *flows[T]) findNames(msg T, a *Arrival) (*flowNames, error) {
 		name.hash = r.table.KeyOf(name.text)
 		names.byRule = append(names.byRule, name)
 	}
-	if f.debounceKey != nil && !a.IsRepeat && a.Ticket.attempts() == 0 { // one that comes again is older than any that waits
+	if f.debounceKey != nil && !a.IsRepeat && a.Ticket.attempts() == 0 && !a.Ticket.runsAlone() { // one that comes again is older than any that waits
 		names.debounce = f.bursts.KeyOf(f.debounceKey(msg))
 	}
 	return names, nil
@@ -183,7 +186,7 @@ func (m *Mailbox[T]) joinFlows(t *Ticket, k *keys) {
 // leaveFlows is called as a message ends, wherever it was.
 func (m *Mailbox[T]) leaveFlows(t *Ticket) {
 	all, f := m.more.flows, t.flow
-	m.endBurst(t, f)
+	m.forgetBurst(t, f)
 	m.stopWaiting(t, f)
 	if f.takesRoom {
 		m.countLoad(f, -1)
@@ -239,6 +242,7 @@ func (m *Mailbox[T]) trimFlows() {
 	f.spareRecords.release(&m.pools.flows)
 	f.spareTurns.release(&m.pools.turns)
 	f.bursts.Trim()
+	f.endedBursts.Trim()
 	for _, r := range f.rules {
 		r.table.Trim()
 	}

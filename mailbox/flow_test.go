@@ -179,7 +179,7 @@ func TestAReplayedParkKeepsToItsKeysRate(t *testing.T) {
 		tell(t, ref, "a1", "a2", "b1")
 		check.Equal(t, check.Must(sys.DeadLetters().Replay(bg, actors.Filter{})), 1)
 		pass(time.Minute)
-		check.Equal(t, l.String(), "a1@0s a1@1s b1@1s a2@2s")
+		check.Equal(t, l.String(), "a1@0s b1@0s a1@1s a2@2s")
 	})
 }
 
@@ -350,6 +350,35 @@ func TestLimitsThatWaitForEachOtherLeaveNoMessageBehind(t *testing.T) {
 			}
 			pass(time.Hour)
 			check.True(t, ref.Stats().Pending == 0, "seed %d: %+v", seed, ref.Stats())
+		})
+	}
+}
+
+func TestARetryThatWaitsForItsKeyHoldsUpNoOther(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		l := newTimeline(0)
+		ref := check.Must(actors.Subscribe(sys, "flow", func(ctx context.Context, msg string) error {
+			if _ = l.handle(ctx, msg); l.Len() == 1 {
+				return errBoom
+			}
+			return nil
+		}, actors.WithMailbox(mailbox.ThroughputBy(prefix, 1, 10*time.Second)), actors.WithSupervisor(supervisor.Retry(2, supervisor.Delays(time.Second)))))
+		tell(t, ref, "a1", "a2", "b1")
+		pass(time.Minute)
+		check.Equal(t, l.String(), "a1@0s b1@1s a1@10s a2@20s")
+	})
+}
+
+func TestAnOverflowRuleDropsOnlyFromTheKeyThatHasItsShare(t *testing.T) {
+	for rule, want := range map[mailbox.Overflow]string{mailbox.DropOldest: "b1@0s a4@0s c1@0s a5@0s a6@0s", mailbox.DropNewest: "b1@0s a1@0s c1@0s a2@0s a3@0s"} {
+		inSystem(t, func(t *testing.T, sys *actors.System) {
+			l := newTimeline(0)
+			ref := l.subscribe(sys, mailbox.FairBy(prefix), mailbox.Capacity(6), mailbox.WhenFull(rule))
+			ref.Pause()
+			tell(t, ref, "b1", "a1", "a2", "a3", "a4", "a5", "a6", "c1")
+			ref.Resume()
+			pass(0)
+			check.Equal(t, l.String(), want)
 		})
 	}
 }

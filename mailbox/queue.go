@@ -164,6 +164,9 @@ func (m *Mailbox[T]) putBack(s *slot[T], at clock.Time) {
 		m.makeReady(s, false)
 	} else {
 		m.hold(s, retrying, at)
+		if m.config.DebounceKey != nil {
+			m.holdBackRetry(s.ticket, true)
+		}
 	}
 }
 
@@ -215,14 +218,18 @@ func (m *Mailbox[T]) advance() {
 			return
 		case held.ticket != nil && held.ticket.phase == retrying:
 			s := x.held.pop(held, spare)
+			if m.hasFlows {
+				m.holdBackRetry(s.ticket, false)
+			}
 			m.makeReady(&s, false)
 		default:
 			s := x.held.pop(held, spare)
 			s.lane.countDelayed(-1)
 			if m.hasFlows {
-				m.endBurst(s.ticket, s.ticket.flow)
+				m.lineUpDelayed(&s)
+			} else {
+				m.lineUp(&s)
 			}
-			m.lineUp(&s)
 		}
 	}
 }

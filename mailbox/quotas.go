@@ -150,6 +150,7 @@ func (m *Mailbox[T]) holdBack(s *slot[T], rule int) {
 	f.heldBy, f.sentBy = rule+1, sentBy
 	h.noteKeys(f.keys)
 	t.enter(held)
+	m.freeLine(t) // a retry that waits for its key holds up no other, though it keeps its rank
 	m.pushTurn(turnsOf[T](h), s)
 	m.countWaiting(t, key, 1)
 	for i, other := range f.keys {

@@ -128,6 +128,8 @@ func (w *worker[T]) settleFirst(run *attempt) {
 		m.record(s, outcome{fate: released, err: errRevoked})
 	case t.hasExpired || (run.isMoot || d.Retry) && t.isAbandoned(m.env.Clock):
 		m.record(s, outcome{fate: failed, err: ErrExpired})
+	case d.Retry && t.flow != nil && t.flow.isSuperseded:
+		m.record(s, outcome{fate: dropped, err: errSuperseded})
 	case d.Retry:
 		if refusal, isLimited := run.err.(*refusal); isLimited { //nolint:errorlint // our own mark
 			m.awaitLimit(s, refusal)
@@ -182,6 +184,8 @@ func afresh[T any](s *slot[T], d supervisor.Decision) (T, supervisor.Decision) {
 	}
 	return s.msg, d
 }
+
+var errSuperseded = errors.New("mailroom: the message was not tried again, since a newer one of its key has come due")
 
 // errTurnedAway marks the decision on a message that a finished chain did not take.
 var errTurnedAway = fmt.Errorf("%w: %w", sentinel.ErrStopped, scope.ErrFinished)

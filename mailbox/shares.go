@@ -1,5 +1,7 @@
 package mailbox
 
+import "github.com/mailroom/mailroom/internal/room"
+
 // An entity's key and each flow key may take no more of a mailbox than they leave free. Their senders
 // wait in package room under a name, which is a byte that says whose key it is, and then the key.
 
@@ -24,8 +26,8 @@ func (m *Mailbox[T]) lacksShare(a *Arrival, l *lane[T]) bool {
 	switch {
 	case !m.config.HasEntities && !m.hasFlows, a.Ticket.mustBeKept() && !a.Queues: // a store or broker has its own limit for a key
 		return false
-	case !a.Queues && (m.config.Overflow == DropOldest || m.config.Overflow == DropNewest): // nothing is dropped while there is room
-		return false
+	case !a.Queues && (m.config.Overflow == DropOldest || m.config.Overflow == DropNewest): // nothing of an entity is dropped while there is room
+		return m.hasFlows && m.lacksFlowShare(a)
 	case m.hasFlows && a.From.IsRunning() && a.From.Actor == m.state.Actor, l != nil && a.From.IsRunning() && a.From.Key == &l.Key:
 		return false // a handler that waited for its own share would wait for itself
 	case l != nil && m.config.HasEntities && m.isOverShare(a, laneMark, l.Name, l.load()):
@@ -60,6 +62,20 @@ func (m *Mailbox[T]) isOverShare(a *Arrival, mark, key string, load int) bool {
 	}
 	a.keys.share = mark + key
 	return senders.LacksShare(a.keys.share, load, free)
+}
+
+func (m *Mailbox[T]) dropOldestOf(share string) bool {
+	x, rule := m.more, int(share[0])
+	for len(x.byAge) > 0 && isKept(x.byAge[0]) {
+		x.byAge[0], x.byAge = nil, x.byAge[1:]
+	}
+	for _, t := range x.byAge {
+		if !isKept(t) && t.flow.keys[rule] != nil && t.flow.keys[rule].Name == share[1:] {
+			m.remove(t, outcome{fate: dropped, err: m.errLacks(room.OfShare, share)})
+			return true
+		}
+	}
+	return false
 }
 
 // countLoad counts a message that takes room, or with -1 no longer does.

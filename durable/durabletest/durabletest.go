@@ -23,7 +23,7 @@ func Run(t *testing.T, create func(t *testing.T) Database) {
 	t.Helper()
 	for _, c := range slices.Concat(queueCases(), subscriptionCases(), limitCases(), leaseCases(), letterCases(),
 		schemaCases(), futureCases(), scheduleCases(), outboxCases(), receiverCases(), deployCases(), recipientCases(), ownerCases(), singletonCases(),
-		boardCases(), sharedCases(), flowCases()) {
+		boardCases(), sharedCases(), flowCases(), debounceCases()) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			c.run(&world{T: t, connect: create(t)})

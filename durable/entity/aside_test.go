@@ -9,6 +9,7 @@ import (
 
 	"github.com/mailroom/mailroom/actors"
 	"github.com/mailroom/mailroom/internal/check"
+	"github.com/mailroom/mailroom/supervisor"
 )
 
 type stasher struct{ refused func(error) }
@@ -35,5 +36,8 @@ func TestWhatAStoreCannotKeepIsRefused(t *testing.T) {
 	check.Equal(t, errs.Len(), 5)
 	for _, err := range errs.All() {
 		check.Is(t, err, errors.ErrUnsupported)
+	}
+	for _, err := range errs.All()[:4] {
+		check.True(t, supervisor.IsPermanent(err), "a handler that returned this would be retried: %v", err)
 	}
 }
