@@ -49,7 +49,7 @@ func (fs *flows) roomOf(f *flow, a *allowance) (room int, isGrowing bool) {
 	if f.bytes > maxAheadBytes/4 {
 		share = 0
 	}
-	if f.held() == f.holds[debouncing] {
+	if f.held() <= 2 && f.held() == f.holds[debouncing] { // a burst's opener and its newest, which the next must be able to replace
 		share = max(share, 1)
 	}
 	want := f.holds[running] + fs.pace(f) + 2
@@ -174,9 +174,9 @@ func (ts *turns) ask(front flowFront, count int) {
 	ts.asks[front.askKey()].count += count
 }
 
-// isCalm reports whether no flow waits, for a turn or in the mailbox.
+// isCalm reports whether no flow waits, for a turn, for room or in the mailbox.
 func (fs *flows) isCalm() bool {
-	return !fs.debounces && fs.held == fs.moving && fs.countWaiting() == 0 && fs.toSearch == nil
+	return !fs.debounces && fs.held == fs.moving && fs.countWaiting()+len(fs.growing)+len(fs.full) == 0 && fs.toSearch == nil
 }
 
 // wantsSearch reports whether one is under way or called for, and has room for what it finds.
