@@ -185,7 +185,7 @@ func (h *hold) drop() {
 	if s.flows != nil {
 		s.flows.removeHold(h)
 	}
-	if h.leaveCell(); (h.cell != nil || h.goesByFlowShard()) && s.owned != s.serving { // a shard may have been waiting for it
+	if h.leaveCell(); s.owned != s.serving && (h.cell != nil || h.goesByFlowShard() && !s.serving.hasKey(h.flow)) { // a shard may have been waiting for it
 		s.keeper.wantSync()
 	}
 	h.gone, s.bytes = true, s.bytes-len(h.body)

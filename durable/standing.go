@@ -1,6 +1,11 @@
 package durable
 
-import "sync/atomic"
+import (
+	"cmp"
+	"math"
+	"slices"
+	"sync/atomic"
+)
 
 // standing is what a hold waits for in its mailbox. Only a source that has flows keeps count.
 type standing int32
@@ -130,39 +135,55 @@ func (h *hold) goesByFlowShard() bool {
 	return h.source.debounces() && h.key == 0 && h.priority > 0 && !h.suspect
 }
 
-// debouncedShards returns those that have rows here which another owner must see with their flows' later ones.
+// debouncedShards returns those that have rows here which must end, or go back, before another owner runs their flows' later ones.
 func (s *source) debouncedShards() (pinned shardSet) {
 	if !s.debounces() {
 		return 0
 	}
 	for _, h := range s.holds {
-		if now := h.standing(); h.goesByFlowShard() && (now == undelivered || now == debouncing || h.revoked) {
+		if h.goesByFlowShard() {
 			pinned |= oneShard(shardOf(h.flow))
 		}
 	}
 	return pinned
 }
 
-// returnHeldBack releases the rows that are being debounced in a shard that is to go. While a suspect waits for
+// returnHeldBack releases the rows that are held back in a shard that is to go. While a suspect waits for
 // the source to hold nothing, it releases all that are held back, since their limits may be long in coming.
 func (s *source) returnHeldBack() {
 	if !s.hasSuspects && (!s.debounces() || s.owned == s.serving) {
 		return
 	}
 	var back []*hold
+	lastToStay := map[int64]int64{} // a seq for each debounced flow: an older row that went back would run after that one
 	for _, h := range s.holds {
-		now := h.standing()
-		isUnwanted := s.hasSuspects && !h.suspect && !h.isDirect() || now == debouncing && h.goesByFlowShard() && !s.serving.hasKey(h.flow)
-		if isUnwanted && !now.isMoving() && h.held != nil && !h.revoked && !h.reported {
-			h.revoked, back = true, append(back, h)
+		isUnwanted := s.hasSuspects && !h.suspect && !h.isDirect() || h.goesByFlowShard() && !s.serving.hasKey(h.flow)
+		switch {
+		case !isUnwanted || h.revoked || h.reported:
+		case !h.standing().isMoving() && h.held != nil:
+			back = append(back, h)
+		case !s.debounces():
+		case h.isDelivered:
+			lastToStay[h.flow] = max(lastToStay[h.flow], h.seq)
+		default: // it may yet join any of the flow's bursts
+			lastToStay[h.flow] = math.MaxInt64
 		}
 	}
-	if store := s.keeper.store; back != nil {
-		store.tasks.Go(func() {
-			for _, h := range back {
-				h.held.Revoke()
-				_ = h.Release(store.ctx)
-			}
-		})
+	if back = slices.DeleteFunc(back, func(h *hold) bool { return h.seq < lastToStay[h.flow] }); len(back) == 0 {
+		return
 	}
+	for _, h := range back {
+		h.revoked = true
+	}
+	store := s.keeper.store
+	store.tasks.Go(func() {
+		// The newest first, and all before any is released, so that none starts here once an older one has gone.
+		slices.SortFunc(back, func(a, b *hold) int { return cmp.Compare(b.seq, a.seq) })
+		for _, h := range back {
+			h.held.Revoke()
+		}
+		for _, h := range back {
+			_ = h.Release(store.ctx)
+		}
+	})
 }
