@@ -47,7 +47,12 @@ func (l *listener) SetTypes(ctx context.Context, types []string) error {
 		return invalidf("the names of an actor and its types must be 1 to 500 bytes of text")
 	}
 	if e.Kind == transport.Handler {
-		for _, typ := range l.store.withAliases(types) {
+		names := l.store.withAliases(types)
+		if e.Flow.Debounces && len(names) > 1 {
+			return sentinel.Unsupportedf("Debounce cannot tell which message is the newest, since a store gives a handler a queue for each type and Alias, "+
+				"and this has %q; use Subscribe and Publish, since a subscription has one queue, or handle one type with no Alias", names)
+		}
+		for _, typ := range names {
 			l.consume(handlerPrefix+typ, nil)
 		}
 		return nil
