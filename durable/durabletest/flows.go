@@ -24,6 +24,7 @@ func flowCases() []testCase {
 		{"FlowsTakeTurnsWithinPriority", flowsTakeTurns},
 		{"NewFlowPassesABacklog", func(w *world) { newFlowPassesABacklog(w, func(int) string { return "" }) }},
 		{"NewFlowPassesABacklogWithKeys", func(w *world) { newFlowPassesABacklog(w, strconv.Itoa) }},
+		{"NewRowsWaitBehindTheirFlowsBacklog", newRowsWaitBehindTheirFlow},
 		{"KeyKeepsItsOrderAcrossFlows", keyKeepsItsOrderAcrossFlows},
 		{"FlowsFitASmallMailbox", flowsFitASmallMailbox},
 		{"OneFlowRunsOnEveryNode", oneFlowRunsOnEveryNode},
@@ -33,6 +34,10 @@ func flowCases() []testCase {
 		{"SuspectDoesNotWaitForAFlowsLimit", suspectDoesNotWaitForALimit},
 		{"BacklogIsDebouncedToItsNewest", backlogIsDebounced},
 		{"BurstMovesWithItsShard", burstMovesWithItsShard},
+		{"DebouncedFlowLeavesRoomForOthers", debouncedFlowLeavesRoom},
+		{"DebouncedRowKeepsItsShardUntilItHasRun", debouncedRowKeepsItsShard},
+		{"DebouncedRowAtItsLimitMovesWithItsShard", debouncedRowAtItsLimitMoves},
+		{"DebouncedHandlerOfSeveralQueuesIsRefused", debouncedHandlerOfSeveralQueues},
 	}
 }
 
@@ -154,6 +159,23 @@ func newFlowPassesABacklog(w *world, keyOf func(int) string) {
 	leased := w.countRows(n, "messages WHERE state = 2 AND flow_key = (SELECT flow_key FROM mailroom_messages ORDER BY seq LIMIT 1)")
 	check.True(w.T, leased < 50, "a flow that is at its limit has %d rows leased", leased)
 	n.die() // or it would sit out the limit
+}
+
+// The handler sends the new rows, so they come while the flow's room grows and the prefetch has more to spare.
+func newRowsWaitBehindTheirFlow(w *world) {
+	const backlog, added = 100, 5
+	n := w.noticeNode()
+	w.sendNotices(n, "big", 1)
+	w.copyLastRow(n, backlog-1)
+	var got check.Log[int]
+	check.Must(actors.Handle(n.System, "notices", func(ctx context.Context, m notice) error {
+		if got.Add(m.N); got.Len() > added {
+			return nil
+		}
+		return actors.Send(ctx, n.System, notice{"big", 1})
+	}, actors.WithMailbox(mailbox.FairBy(tenantOf)), actors.Prefetch(10*backlog)))
+	w.await("every row", func() bool { return got.Len() == backlog+added })
+	check.Equal(w.T, slices.Index(got.All(), 1), backlog)
 }
 
 // The key's first row is beyond the first page of the scan, in the flow that has the backlog. Its later ones are the first of their flow.
@@ -323,9 +345,7 @@ func burstMovesWithItsShard(w *world) {
 		return n, w.handleNotices(n, &got, mailbox.Debounce(tenantOf, time.Hour, 2*time.Hour))
 	}
 	sendEach := func(n *node, number int) {
-		for tenant := range tenants {
-			check.OK(w.T, actors.Send(w.Context(), n.System, notice{strconv.Itoa(tenant), number}))
-		}
+		w.sendToTenants(n, tenants, number)
 		w.await("each flow to be held by one node", func() bool {
 			return w.countRows(n, "messages WHERE state <> 2") == 0 &&
 				w.countRows(n, "messages AS m WHERE holder <> (SELECT max(holder) FROM mailroom_messages WHERE flow_key = m.flow_key)") == 0
@@ -347,4 +367,92 @@ func burstMovesWithItsShard(w *world) {
 	for tenant := range tenants {
 		check.Equal(w.T, numbersOf(&got, strconv.Itoa(tenant)), []int{2})
 	}
+}
+
+// The debounce key is finer than the flow's, so no row replaces another.
+func debouncedFlowLeavesRoom(w *world) {
+	const capacity = 12
+	n := w.noticeNode()
+	w.handleNotices(n, new(check.Log[notice]), mailbox.Debounce(func(m notice) string { return fmt.Sprint(m) }, time.Hour, time.Hour), mailbox.Capacity(capacity))
+	w.sendNotices(n, "big", 2*capacity)
+	w.await("the big flow to fill its share", func() bool { return w.countRows(n, "messages WHERE state = 2") >= capacity/3 })
+	leased := w.countRows(n, "messages WHERE state = 2")
+	check.True(w.T, leased <= capacity/2, "one flow has %d rows of a mailbox for %d", leased, capacity)
+	w.sendNotices(n, "small", 1)
+	w.await("the small flow", func() bool {
+		return w.countRows(n, "messages WHERE state = 2 AND seq = (SELECT max(seq) FROM mailroom_messages)") == 1
+	})
+}
+
+// sendToTenants sends one notice to each of so many flows.
+func (w *world) sendToTenants(n *node, tenants, number int) {
+	w.Helper()
+	for tenant := range tenants {
+		check.OK(w.T, actors.Send(w.Context(), n.System, notice{strconv.Itoa(tenant), number}))
+	}
+}
+
+// The first node's bursts have ended, and wait for its one worker, when a second joins and newer rows come.
+func debouncedRowKeepsItsShard(w *world) {
+	const tenants = 8
+	debounce := mailbox.Debounce(tenantOf, time.Nanosecond, time.Nanosecond)
+	var got check.Log[notice]
+	resume := make(chan struct{})
+	first := w.noticeNode()
+	w.sendToTenants(first, tenants, 0)
+	check.Must(actors.Handle(first.System, "notices", func(ctx context.Context, m notice) error {
+		select {
+		case <-resume:
+		case <-ctx.Done():
+		}
+		got.Add(m)
+		return nil
+	}, actors.WithMailbox(debounce)))
+	w.await("the first node to hold them", func() bool { return w.countRows(first, "messages WHERE state = 2") == tenants })
+	second := w.noticeNode()
+	w.handleNotices(second, &got, debounce)
+	w.sendToTenants(second, 3*tenants, 1)
+	w.await("the second node to run a flow", func() bool { return got.Len() > 0 })
+	close(resume)
+	w.awaitNoRows(first)
+	for tenant := range tenants {
+		numbers := numbersOf(&got, strconv.Itoa(tenant))
+		check.True(w.T, slices.IsSorted(numbers) && slices.Contains(numbers, 1), "flow %d ran %v", tenant, numbers)
+	}
+}
+
+// The limit is each node's own, so a row runs as soon as the second node has it.
+func debouncedRowAtItsLimitMoves(w *world) {
+	const tenants = 8
+	var got check.Log[notice]
+	start := func() *node {
+		n := w.noticeNode()
+		w.handleNotices(n, &got, mailbox.Debounce(tenantOf, time.Nanosecond, time.Nanosecond), mailbox.ThroughputBy(tenantOf, 1, time.Hour))
+		return n
+	}
+	first := start()
+	w.sendToTenants(first, tenants, 0)
+	w.awaitNoRows(first)
+	w.sendToTenants(first, tenants, 1)
+	w.await("the first node to hold them", func() bool { return w.countRows(first, "messages WHERE state = 2") == tenants })
+	second := start()
+	w.await("a row to move", func() bool { return got.Len() > tenants })
+	first.die() // or it would sit out the limit
+	second.die()
+}
+
+func debouncedHandlerOfSeveralQueues(w *world) {
+	n := w.start()
+	check.OK(w.T, actors.Register[notice](n.System, "notice", actors.Via(n.store), actors.FlowKey(tenantOf), actors.Alias("memo")))
+	ignore, debounce := func(context.Context, notice) error { return nil }, actors.WithMailbox(mailbox.Debounce(tenantOf, time.Second, time.Minute))
+	err := check.Err(actors.Handle(n.System, "notices", ignore, debounce))
+	check.Is(w.T, err, errors.ErrUnsupported)
+	check.Says(w.T, err, `"memo"`, "Subscribe")
+	check.Must(actors.Subscribe(n.System, "notices", ignore, debounce))
+
+	n = w.noticeNode()
+	check.OK(w.T, actors.Register[chore](n.System, "chore", actors.Via(n.store), actors.FlowKey(func(chore) string { return "acme" })))
+	err = check.Err(actors.Handle(n.System, "all", func(context.Context, numbered) error { return nil },
+		actors.WithMailbox(mailbox.Debounce(func(numbered) string { return "acme" }, time.Second, time.Minute))))
+	check.Is(w.T, err, errors.ErrUnsupported)
 }
