@@ -50,15 +50,16 @@ func (s *System) Extend(ctx context.Context, ext Extension) error {
 	})
 }
 
-// Health returns nil if the system is running, its store can be reached, and its
-// brokers are consuming for every actor. Otherwise it says what is wrong. If that is only
+// Health returns nil if the system is running, its store can be reached, its brokers are consuming for
+// every actor, and it has given up no [Singleton]. Otherwise it says what is wrong. If that is only
 // that messages wait for another build, the error matches [ErrWaiting].
 func (s *System) Health(ctx context.Context) error {
 	tree := s.core().Tree()
 	if tree.IsClosing() {
 		return tree.ErrClosing()
 	}
-	var faults, waiting []error
+	var waiting []error
+	faults := s.core().SingletonFaults()
 	for _, ext := range tree.Extensions.List() {
 		if ext.Health == nil {
 			continue

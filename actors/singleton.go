@@ -12,10 +12,11 @@ import (
 //
 // run must return once its context ends. That happens at Shutdown, at a pause, and when the node's lease
 // runs out, and always before another node starts. To fence its writes, use the Epoch of [Self].
-// It stays on its node until that stops, pauses it or loses its lease.
+// It stays on its node until that stops, pauses it or loses its lease. It also moves when its node cannot reach every member.
 //
 // After an error or a panic, run is called again with supervisor.CreateBackoff, for ever unless a policy
 // says otherwise. A node whose supervisor gives up logs that, and leaves the work to the others.
+// Its [System.Health] then fails, until Singleton is called with the name again.
 // If run returns nil, it is not called again until the singleton has a new epoch.
 //
 // It takes the options [WithSupervisor], [HealthCheck], [StopWhen], [Paused] and [Local].

@@ -132,6 +132,11 @@ func TestASingletonsSupervisorDecidesWhenToGiveUp(t *testing.T) {
 				check.Equal(t, runs.Load(), c.runs)
 				check.Equal(t, lines.count("a supervisor stopped an actor"), c.givesUp)
 				check.Equal(t, errors.Is(check.Err(sys.Actor("job")), actors.ErrNoHandler), c.givesUp == 1)
+				if c.givesUp == 1 {
+					check.Says(t, sys.Health(bg), `given up the singleton "job"`)
+					check.OK(t, actors.Singleton(sys, "job", func(context.Context) error { return nil }))
+				}
+				check.OK(t, sys.Health(bg))
 			}, lines.option())
 		})
 	}
@@ -211,5 +216,12 @@ func TestASingletonRefusesWhatMeansNothingToIt(t *testing.T) {
 		check.OK(t, actors.Singleton(sys, "job", run))
 		check.Is(t, actors.Singleton(sys, "job", run), actors.ErrNameTaken)
 		check.Is(t, check.Err(actors.Handle(sys, "job", nothing[int])), actors.ErrNameTaken)
+
+		ticking := make(chan error, 1)
+		check.OK(t, actors.Singleton(sys, "ticks", func(ctx context.Context) error {
+			ticking <- check.Err(actors.Every(ctx, time.Second, 1))
+			return nil
+		}))
+		check.Says(t, <-ticking, `"ticks" is a singleton`, "time.Ticker")
 	})
 }

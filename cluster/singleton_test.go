@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -107,6 +108,25 @@ func TestASingletonGoesOnlyToCandidatesThatHaveNotGivenUp(t *testing.T) {
 		check.True(t, job.Owner() == nil, "it has moved between two attempts")
 		awaitMove(t, job, a, 2*time.Second)
 		check.Is(t, check.Err(a.Actor(singletontest.Name)), actors.ErrNoHandler)
+	})
+}
+
+func TestAStoppedSingletonStaysUntilItsFunctionReturns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		network := clustertest.New(t)
+		var ran check.Log[string]
+		var isDone atomic.Bool
+		check.OK(t, actors.Singleton(network.Start("a", actors.Grace(time.Second)), "job", func(ctx context.Context) error {
+			<-ctx.Done()
+			time.Sleep(30 * time.Second)
+			ran.Add("a returns")
+			return nil
+		}, actors.StopWhen(isDone.Load)))
+		time.Sleep(10 * time.Second)
+		check.OK(t, actors.Singleton(network.Start("b"), "job", func(context.Context) error { ran.Add("b starts"); return nil }))
+		isDone.Store(true)
+		time.Sleep(time.Minute)
+		check.Equal(t, ran.All(), []string{"a returns", "b starts"})
 	})
 }
 

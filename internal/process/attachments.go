@@ -20,6 +20,8 @@ const maxAttachments = 1_000_000
 // attach counts a timer or watch, which will send the actor messages of type typ.
 func (in *Incarnation) attach(call string, typ reflect.Type) error {
 	switch takes := in.process.def.Type; {
+	case in.process.isRun():
+		return sentinel.Invalidf("%s: %q is a singleton, which takes no messages; wait in its function, on a time.Ticker or a Ref's Done", call, in.Name())
 	case typ != takes && (takes.Kind() != reflect.Interface || !typ.Implements(takes)):
 		return sentinel.Invalidf("%s: %q takes %v, not %v", call, in.Name(), takes, typ)
 	case in.IsEnding():

@@ -56,13 +56,14 @@ func (p *Process) Stop(ctx context.Context) (*StopResult, error) {
 	return p.stopResult(), nil
 }
 
-// StopSoon begins a stop that is limited by the system's grace, and returns.
+// StopSoon begins a stop that is limited by the system's grace, and returns. A singleton's has no
+// such limit, since an abort would let another node start while its function still runs.
 func (p *Process) StopSoon() {
 	grace := p.def.tree.Grace
 	isFirst := p.beginStop(p.now().Add(grace), false)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if x := p.more; x.stop.grace == nil && !x.hasEnded {
+	if x := p.more; x.stop.grace == nil && !x.hasEnded && x.singleton == nil {
 		x.stop.grace = time.AfterFunc(grace, func() { abort([]*Process{p}, context.DeadlineExceeded) })
 	}
 	if isFirst {

@@ -181,6 +181,9 @@ func (a *Actor) Ended() {
 		return
 	}
 	a.stopSharing()
+	if a.kind == Singleton {
+		a.System().givenUp.set(a.Name(), a.process.Err())
+	}
 	if a.kind != Spawned {
 		if !a.process.IsLeaving() {
 			return

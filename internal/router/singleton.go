@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"reflect"
 	"slices"
+	"sync"
 	"unicode/utf8"
 
 	"github.com/mailroom/mailroom/internal/process"
@@ -59,6 +61,7 @@ func StartSingleton(s *System, name string, run func(context.Context) error, opt
 	if err != nil {
 		return err
 	}
+	s.givenUp.set(name, nil)
 	a.process.StartPolls()
 	if via == nil {
 		c.Begin(nil)
@@ -143,3 +146,37 @@ func (s *System) setCluster(t transport.Transport) error {
 }
 
 var errNoCluster = errors.New("mailroom: the node could not join the cluster, which was to decide where the singleton runs")
+
+// givenUp is the singletons that a failure has stopped on this node, and that have not been started again.
+type givenUp struct {
+	mu     sync.Mutex
+	causes map[string]error
+}
+
+// maxGivenUp limits those that are remembered. Later ones are only logged.
+const maxGivenUp = 1000
+
+// set forgets the name if cause is nil.
+func (g *givenUp) set(name string, cause error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	switch {
+	case cause == nil:
+		delete(g.causes, name)
+	case g.causes == nil:
+		g.causes = map[string]error{name: cause}
+	case len(g.causes) < maxGivenUp:
+		g.causes[name] = cause
+	}
+}
+
+// SingletonFaults returns an error for each singleton that this node has given up, in order of name.
+func (s *System) SingletonFaults() (faults []error) {
+	s.givenUp.mu.Lock()
+	causes := maps.Clone(s.givenUp.causes)
+	s.givenUp.mu.Unlock()
+	for _, name := range slices.Sorted(maps.Keys(causes)) {
+		faults = append(faults, fmt.Errorf("mailroom: this node has given up the singleton %q, which may now run nowhere; call Singleton again, or restart the node: %w", name, causes[name]))
+	}
+	return faults
+}

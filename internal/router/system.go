@@ -64,6 +64,7 @@ type System struct {
 
 	placing sync.Mutex          // a singleton is started wholly before or after the system gets a cluster or store
 	store   transport.Transport // that decides where singletons run, or nil
+	givenUp givenUp
 }
 
 // New starts a system.
