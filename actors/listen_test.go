@@ -152,12 +152,27 @@ func TestASlowListenerIsEndedUnlessItsOptionsSayOtherwise(t *testing.T) {
 		check.Equal(t, [][]int{quick.All(), oldest.All(), newest.All()}, [][]int{{1, 2, 3, 4}, {3, 4}, {1, 2}})
 
 		waiting := small(&waited, mailbox.Wait)
-		publishOn(t, sys, "a", 5, 6)
-		check.Is(t, actors.Publish(within(t, time.Second), sys, 7, actors.OnTopic("a")), actors.ErrMailboxFull)
 		time.AfterFunc(time.Second, waiting.Resume)
-		publishOn(t, sys, "a", 8)
+		publishOn(t, sys, "a", 5, 6, 7)
 		synctest.Wait()
-		check.Equal(t, [][]int{quick.All()[4:], waited.All()}, [][]int{{5, 6, 7, 8}, {5, 6, 8}})
+		waiting.Pause()
+		publishOn(t, sys, "a", 8, 9)
+		check.Is(t, actors.Publish(within(t, time.Second), sys, 10, actors.OnTopic("a")), actors.ErrMailboxFull)
+		synctest.Wait()
+		check.Is(t, waiting.Err(), actors.ErrMissed)
+		check.Equal(t, [][]int{quick.All()[4:], waited.All()}, [][]int{{5, 6, 7, 8, 9, 10}, {5, 6, 7}})
+	})
+}
+
+func TestAPublishThatMissesItsListenersByAStarIsRefused(t *testing.T) {
+	inSystem(t, func(t *testing.T, sys *actors.System) {
+		check.Must(actors.Listen(bg, sys, "values", nothing[int]))
+		check.Must(actors.Listen(bg, sys, "pointers", nothing[*int]))
+		check.Is(t, actors.Publish(bg, sys, new(1), actors.OnTopic("values")), actors.ErrInvalid)
+		check.Says(t, actors.Publish(bg, sys, 1, actors.OnTopic("pointers")), "does for *int")
+		publishOn(t, sys, "nobody", new(1))
+		check.Must(actors.Handle(sys, "handler", nothing[int]))
+		check.Says(t, actors.Send(bg, sys, 1, actors.OnTopic("values")), "only a Publish")
 	})
 }
 

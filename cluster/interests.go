@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/mailroom/mailroom/cluster/internal/session"
 	"github.com/mailroom/mailroom/internal/router"
@@ -19,6 +20,9 @@ type topics struct {
 	own     map[router.Topic]ownTopic
 	version uint64 // rises with each change that Listen waits for
 
+	informed map[string]informed // by a peer's ID
+	cutFrom  map[string]string   // the names, by ID, of the members that this node has not heard since it was cut off
+
 	routes  map[router.Topic][]transport.Queue // each a *remoteTopic; a slice is replaced, never changed
 	kinds   topicKinds
 	owing   []*remoteTopic // to be told of a gap, as soon as their sessions can take a message
@@ -29,20 +33,23 @@ type topics struct {
 func newTopics() topics {
 	return topics{
 		own: map[router.Topic]ownTopic{}, routes: map[router.Topic][]transport.Queue{},
+		informed: map[string]informed{}, cutFrom: map[string]string{},
 		kinds: topicKinds{all: map[session.Kind]*session.Kind{}}, gaps: gaps{since: map[string]uint32{}},
 	}
 }
 
 type ownTopic struct {
 	interest router.Interest
+	begun    uint64 // its version when the first Listen on it returned, or 0
 	version  uint64
 }
 
 // peerTopics is what this node knows of one peer's topics.
 type peerTopics struct {
 	count   int
-	dump    uint32 // numbers those that it has begun
-	version uint64 // of its topics, that this node has
+	dump    uint32    // numbers those that it has begun
+	version uint64    // of its topics, that this node has
+	joined  time.Time // its Join returned no earlier
 
 	// The bytes on their way to it, for the topics whose publishers never wait and for the others:
 	hearing, waiting int
@@ -73,10 +80,10 @@ func (c *carrier) SetInterest(t router.Topic, interest router.Interest) {
 	case interest == router.NoInterest:
 		delete(all.own, t)
 	case interest < own.interest:
-		all.own[t] = ownTopic{interest, own.version}
+		all.own[t] = ownTopic{interest, own.begun, own.version}
 	default:
 		all.version++
-		all.own[t] = ownTopic{interest, all.version}
+		all.own[t] = ownTopic{interest, own.begun, all.version}
 	}
 	for _, p := range n.peers {
 		if feed := &p.out.topics; feed.hasBegun {
@@ -104,6 +111,9 @@ func (c *carrier) AwaitInterest(ctx context.Context, t router.Topic) {
 	defer n.unlockAndMove()
 	version := n.topics.own[t].version
 	n.await(ctx, syncLimit, func() bool { return n.areTopicsKnown(version) })
+	if ctx.Err() == nil {
+		n.beginTopic(t, version)
+	}
 }
 
 // areTopicsKnown reports whether every peer that is in touch has this node's topics up to a version.
@@ -125,6 +135,9 @@ func (s *sender) nextTopics() *wire.Topics {
 	}
 	news := &wire.Topics{BeginsDump: !f.hasBegun, Seen: seen}
 	if !f.hasBegun {
+		if joined := all.gaps.joined; !joined.IsZero() {
+			news.JoinedMillis = uint64(time.Since(joined).Milliseconds()) + 1
+		}
 		for t := range all.own {
 			f.note(t, false, true)
 		}
@@ -135,11 +148,13 @@ func (s *sender) nextTopics() *wire.Topics {
 		if size >= topicsChunk {
 			return news
 		}
-		interest := uint32(all.own[t].interest)
-		i := slices.IndexFunc(news.Lists, func(l *wire.TopicList) bool { return l.GetType() == t.Type && l.GetInterest() == interest })
+		interest, isLate := uint32(all.own[t].interest), s.node.isLate(s.peer, all.own[t])
+		i := slices.IndexFunc(news.Lists, func(l *wire.TopicList) bool {
+			return l.GetType() == t.Type && l.GetInterest() == interest && l.GetIsLate() == isLate
+		})
 		if i < 0 {
 			i, size = len(news.Lists), size+len(t.Type)
-			news.Lists = append(news.Lists, &wire.TopicList{Type: t.Type, Interest: interest})
+			news.Lists = append(news.Lists, &wire.TopicList{Type: t.Type, Interest: interest, IsLate: isLate})
 		}
 		news.Lists[i].Names, size = append(news.Lists[i].Names, t.Name), size+len(t.Name)+2
 		delete(f.changed, t)
@@ -154,11 +169,14 @@ func (n *Node) applyTopics(p *peer, news *wire.Topics) error {
 	theirs := &p.topics
 	if news.GetBeginsDump() {
 		theirs.dump++
+		theirs.joined = p.in.began.Add(-time.Duration(news.GetJoinedMillis()) * time.Millisecond) // the notice may have been long on its way
+		p.out.topics.seen = 0                                                                     // its new session has had no acknowledgement
+		p.out.Notify()
 	}
 	for _, list := range news.GetLists() {
 		interest := router.Interest(min(list.GetInterest(), uint32(router.Waits)))
 		for _, name := range list.GetNames() {
-			n.setRoute(p, router.Topic{Type: list.GetType(), Name: name}, interest)
+			n.setRoute(p, router.Topic{Type: list.GetType(), Name: name}, interest, list.GetIsLate())
 		}
 	}
 	if theirs.count > 3*router.MaxTopics { // those of an earlier session count until the dump ends
@@ -175,6 +193,9 @@ func (n *Node) applyTopics(p *peer, news *wire.Topics) error {
 	if feed := &p.out.topics; news.GetSeen() > feed.acknowledged {
 		lacked := feed.acknowledged + 1
 		feed.acknowledged = news.GetSeen()
+		if was := n.topics.informed[p.id]; feed.acknowledged >= max(was.version, was.toldBy) {
+			n.topics.inform(p.id, informed{version: feed.acknowledged})
+		}
 		if n.areTopicsKnown(lacked) { // or all who waited for this peer must still wait for another
 			n.signal()
 		}
@@ -183,7 +204,7 @@ func (n *Node) applyTopics(p *peer, news *wire.Topics) error {
 	return nil
 }
 
-func (n *Node) setRoute(p *peer, t router.Topic, interest router.Interest) {
+func (n *Node) setRoute(p *peer, t router.Topic, interest router.Interest, isLate bool) {
 	routes := n.topics.routes
 	list := routes[t]
 	i := slices.IndexFunc(list, func(q transport.Queue) bool { return asRemoteTopic(q).peer == p })
@@ -192,7 +213,7 @@ func (n *Node) setRoute(p *peer, t router.Topic, interest router.Interest) {
 	case interest == router.NoInterest:
 		return
 	default:
-		r := &remoteTopic{Topic: t, node: n, peer: p}
+		r := &remoteTopic{Topic: t, node: n, peer: p, wasUnrouted: n.topics.gaps.hasPublished(t, p.topics.joined)}
 		i, list = len(list), append(slices.Clip(list), r)
 		routes[t] = list
 		p.topics.count++
@@ -202,6 +223,10 @@ func (n *Node) setRoute(p *peer, t router.Topic, interest router.Interest) {
 	}
 	r := asRemoteTopic(list[i])
 	r.interest, r.dump = interest, p.topics.dump
+	if isLate && r.wasUnrouted {
+		r.wasUnrouted = false
+		r.miss()
+	}
 	if interest == router.NoInterest {
 		p.topics.count--
 		if len(list) == 1 {
@@ -223,7 +248,7 @@ func (n *Node) dropRoutes(p *peer, which func(*remoteTopic) bool) {
 	for t, list := range n.topics.routes {
 		for _, q := range list {
 			if r := asRemoteTopic(q); r.peer == p && which(r) {
-				n.setRoute(p, t, router.NoInterest)
+				n.setRoute(p, t, router.NoInterest, false)
 			}
 		}
 	}

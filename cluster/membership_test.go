@@ -204,9 +204,13 @@ func TestNamesakesMeet(t *testing.T) {
 		c := newCluster(t)
 		alone := func(cfg *cluster.Config) { cfg.Seeds = nil }
 		older, newer := c.start("twin"), c.start("twin", alone)
+		exposed, local := newer.listen("room"), newer.listen("room", actors.Local())
 		c.start("bridge", func(cfg *cluster.Config) { cfg.Seeds = []string{older.Addr(), newer.Addr()} })
 		eventually(t, func() bool { return errors.Is(newer.Err(), actors.ErrNameTaken) }, true)
 		check.OK(t, older.Err())
+		eventually(t, func() bool { return exposed.Err() != nil }, true)
+		check.Is(t, exposed.Err(), actors.ErrMissed, actors.ErrNameTaken)
+		check.OK(t, local.Err())
 		answerName[int](newer)
 		check.Equal(t, ask(newer, 0), "twin")
 	})

@@ -165,13 +165,14 @@ func (n *Node) join(ctx context.Context) (err error) {
 
 	n.mu.Lock()
 	defer n.unlockAndMove()
-	version := n.table.version
-	n.await(ctx, joinLimit, func() bool { return n.namesake() != nil || n.inStep(version, true) })
+	version, topicsVersion := n.table.version, n.topics.version
+	n.await(ctx, joinLimit, func() bool { return n.namesake() != nil || n.inStep(version, true) && n.areTopicsKnown(topicsVersion) })
 	if twin := n.namesake(); twin != nil {
 		return n.errNamesake(twin)
 	}
 	n.warnIfUnheard(version, "this node has joined")
 	n.joining = false
+	n.beginTopics(topicsVersion)
 	n.awaitKeys(ctx)
 	return ctx.Err()
 }

@@ -84,6 +84,7 @@ func (n *Node) markGone(p *peer) {
 	n.roster.MarkGone(p.id)
 	n.forget(p)
 	delete(n.topics.gaps.since, p.id)
+	delete(n.topics.informed, p.id)
 	n.reconcile()
 }
 
@@ -138,6 +139,7 @@ func (n *Node) watch() {
 			n.pingAll()
 		}
 		n.reconcile()
+		n.checkCutOff(now)
 		n.expire(now)
 		n.sharing.tally.Expire()
 		n.giveWay()

@@ -3,6 +3,7 @@ package cluster
 import (
 	"errors"
 	"net"
+	"time"
 
 	"github.com/mailroom/mailroom/cluster/internal/session"
 	"github.com/mailroom/mailroom/internal/wire"
@@ -15,6 +16,7 @@ type receiver struct {
 	node   *Node
 	peer   *peer
 	number uint64
+	began  time.Time
 	turn   chan struct{} // one connection at a time
 	conn   net.Conn
 }
@@ -61,7 +63,7 @@ func (n *Node) findSession(c *conn, hello *wire.Hello) (*receiver, wire.Hello_Re
 		if p.in != nil {
 			p.in.close()
 		}
-		p.in = &receiver{node: n, peer: p, number: hello.GetSession(), turn: make(chan struct{}, 1), conn: c}
+		p.in = &receiver{node: n, peer: p, number: hello.GetSession(), began: time.Now(), turn: make(chan struct{}, 1), conn: c}
 		p.in.Inbound = session.NewInbound((*arrivals)(p.in), &n.buffers)
 		return p.in, 0
 	}

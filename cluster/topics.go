@@ -35,6 +35,8 @@ type remoteTopic struct {
 	untold   int32           // words of a gap that are on their way
 	interest router.Interest // none once it is on no route
 	hasGap   bool            // since the last of those
+
+	wasUnrouted bool // this node may have published on the topic after the peer joined, and before it had this route
 }
 
 // topicUse says what a message with a topic is.
@@ -51,6 +53,12 @@ func (c *carrier) RouteTopic(t router.Topic) []transport.Queue {
 	defer c.mu.Unlock()
 	c.topics.gaps.note(t)
 	return c.topics.routes[t]
+}
+
+func (c *carrier) HasListeners(t router.Topic) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.topics.routes[t]) > 0
 }
 
 // Put implements transport.Queue.

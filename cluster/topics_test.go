@@ -248,3 +248,101 @@ func TestListenersFollowTheirTypesRegistration(t *testing.T) {
 		check.Equal(t, len(a.letters())+len(b.letters()), 0)
 	})
 }
+
+func TestAListenerThatAPublisherDidNotKnowOfIsEnded(t *testing.T) {
+	run := func(name string, keepsQuiet bool, fault func(t *testing.T, c *testCluster, p *node, listen func())) {
+		virtual(t, name, func(t *testing.T) {
+			c := newCluster(t)
+			c.start("x")
+			p, l := c.start("p"), c.start("l")
+			time.Sleep(4 * time.Second)
+			var strict, lenient, quiet *audience
+			fault(t, c, p, func() { strict, lenient, quiet = l.listen("room"), l.listen("room", dropsOldest), l.listen("hall") })
+			c.Heal()
+			time.Sleep(20 * time.Second)
+			check.Is(t, strict.Err(), actors.ErrMissed)
+			check.OK(t, lenient.Err())
+			check.Equal(t, quiet.Err() == nil, keepsQuiet)
+		})
+	}
+	run("it was silent during Listen", true, func(t *testing.T, c *testCluster, p *node, listen func()) {
+		c.Cut("p", "l")
+		listen()
+		p.publishOn(t, "room", 1)
+	})
+	run("it joined during a partition", true, func(t *testing.T, c *testCluster, _ *node, listen func()) {
+		listen()
+		c.Partition("l")
+		time.Sleep(15 * time.Second)
+		c.start("new").publishOn(t, "room", 1)
+	})
+	run("it left during a partition", false, func(t *testing.T, c *testCluster, p *node, listen func()) {
+		listen()
+		c.Partition("l")
+		time.Sleep(15 * time.Second)
+		p.publishOn(t, "room", 1)
+		check.OK(t, c.Leave("p"))
+		c.start("p")
+	})
+	virtual(t, "the news was held up", func(t *testing.T) {
+		c := newCluster(t)
+		p, l := c.pair()
+		c.Cut("a", "b")
+		strict := l.listen("room")
+		p.publishOn(t, "room", 1)
+		c.Heal()
+		time.Sleep(20 * time.Second)
+		check.Is(t, strict.Err(), actors.ErrMissed)
+	})
+}
+
+func TestJoinsDeploysAndADeadMemberEndNoListener(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t)
+		c.Delay(time.Millisecond, time.Millisecond)
+		x, p := c.start("x"), c.start("p")
+		p.publishOn(t, "room", 0)
+		l := c.system("l")
+		early := l.listen("room")
+		c.join(l)
+		l.listen("room", actors.WithMailbox(mailbox.WhenFull(mailbox.Wait)))
+		for i := range 3 {
+			p.publishOn(t, "room", i+1)
+			check.OK(t, c.Leave("p"))
+			p = c.start("p")
+		}
+		x.publishOn(t, "hall", 0)
+		c.Crash("p")
+		late := l.listen("hall")
+		x.publishOn(t, "hall", 1)
+		time.Sleep(30 * time.Second)
+		check.OK(t, errors.Join(early.Err(), late.Err()))
+		check.Equal(t, [][]int{early.heard.All(), late.heard.All()}, [][]int{{1, 2, 3}, {1}})
+	})
+}
+
+func TestListenDoesNotWaitAfterOneSideHasLostTheOther(t *testing.T) {
+	for cut := 4 * time.Second; cut < 13*time.Second; cut += time.Second {
+		virtual(t, cut.String(), func(t *testing.T) {
+			c := newCluster(t)
+			_, b := c.pair()
+			c.start("c")
+			b.listen("room")
+			c.Freeze("b")
+			time.Sleep(cut)
+			c.Thaw("b")
+			time.Sleep(15 * time.Second)
+			began := time.Now()
+			b.listen("room")
+			check.Equal(t, time.Since(began), 0)
+		})
+	}
+}
+
+func TestAPublishThatMissesAnotherNodesListenersByAStarIsRefused(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, b := newCluster(t).pair()
+		b.listen("room")
+		check.Is(t, actors.Publish(bg, a.System, new(1), actors.OnTopic("room")), actors.ErrInvalid)
+	})
+}

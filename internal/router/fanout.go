@@ -27,7 +27,10 @@ func publishOnTopic[T any](ctx context.Context, s *sending, msg T) error {
 			legs = append(legs, leg{queue: queue})
 		}
 	}
-	if len(legs) > 0 {
+	local := s.route.listeners.Load().on(s.address.topic)
+	if len(legs)+len(local) == 0 {
+		return s.noListener()
+	} else if len(legs) > 0 {
 		s.key = s.Meta.Key()
 		if err := s.encode(msg, legs, true); err != nil {
 			return err
@@ -40,7 +43,7 @@ func publishOnTopic[T any](ctx context.Context, s *sending, msg T) error {
 		}
 		s.recycle()
 	}
-	for _, to := range s.route.listeners.Load().on(s.address.topic) {
+	for _, to := range local {
 		l := leg{to: to}
 		if start(ctx, s, &l, msg); l.err != nil {
 			to.listener.refused(l.err)
@@ -53,9 +56,22 @@ func publishOnTopic[T any](ctx context.Context, s *sending, msg T) error {
 		l := &legs[i]
 		if s.awaitRoom(ctx, l); l.err != nil && (l.to == nil || !errors.Is(l.err, sentinel.ErrStopped)) {
 			errs = append(errs, l.err)
+			if l.to != nil {
+				l.to.listener.missed(fmt.Errorf("a publisher gave up waiting for room: %w", l.err))
+			}
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// noListener returns nil, unless the topic's listeners take a T and the message is a *T, or the reverse.
+func (s *sending) noListener() error {
+	twin, topic := s.route.twin(), s.address.topic
+	carrier := twin.topicCarrier()
+	if len(twin.listeners.Load().on(topic)) > 0 || carrier != nil && carrier.HasListeners(Topic{twin.Wire().Name, topic}) {
+		return sentinel.Invalidf("nothing listens for %v on %q, though something does for %v; publish that", s.route.Go, topic, twin.Go)
+	}
+	return nil
 }
 
 // refused ends a listener whose mailbox has not taken a message, so that it never goes on past a gap.
@@ -126,8 +142,35 @@ func (s *System) Miss(t Topic, node string) {
 	listeners, _ := s.listenersOn(t)
 	why := fmt.Errorf("this node was too far behind node %q, or out of its reach; listen again, and fetch what was missed", node)
 	for _, to := range listeners {
-		if rule := to.spec.Mailbox.Overflow; !to.spec.IsLocal && rule != mailbox.DropOldest && rule != mailbox.DropNewest {
-			to.listener.missed(why)
+		to.listener.missedFromAfar(why)
+	}
+}
+
+// MissAll is Miss for every topic.
+func (s *System) MissAll(why error) {
+	for set := range s.ListenerSets {
+		listeners, _ := set.All()
+		for _, to := range listeners {
+			to.listener.missedFromAfar(why)
+		}
+	}
+}
+
+func (l *listener) missedFromAfar(why error) {
+	sp := l.actor.spec
+	if rule := sp.Mailbox.Overflow; !sp.IsLocal && rule != mailbox.DropOldest && rule != mailbox.DropNewest {
+		l.missed(why)
+	}
+}
+
+// endExposedListeners is for a node that has quit its cluster. Even those that may drop messages end, since they would hear no other node again.
+func (s *System) endExposedListeners(cause error) {
+	for set := range s.ListenerSets {
+		listeners, _ := set.All()
+		for _, to := range listeners {
+			if !to.spec.IsLocal {
+				to.listener.missed(cause)
+			}
 		}
 	}
 }

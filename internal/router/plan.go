@@ -28,8 +28,8 @@ func (s *sending) checkAddress() error {
 	case s.via == nil && to.node != "" && to.node != s.sys.Name():
 		return s.sys.errUnknownNode(to.node)
 	case to.topic != "" && !hasTopics():
-		return sentinel.Unsupportedf("OnTopic(%q): the message does not go to a broker; Register its type with Via one, "+
-			"or reach listeners with a Publish that no store keeps", to.topic)
+		return sentinel.Unsupportedf("OnTopic(%q): only a Publish of a type that no store keeps reaches listeners, "+
+			"and any other message has a topic only if its type goes to a broker", to.topic)
 	}
 	return nil
 }

@@ -39,6 +39,8 @@ type TopicCarrier interface {
 	AwaitInterest(context.Context, Topic)
 	// RouteTopic returns a queue to each other node that listens, in a slice that the caller must not change. None keeps a body.
 	RouteTopic(Topic) []transport.Queue
+	// HasListeners reports whether another node listens.
+	HasListeners(Topic) bool
 }
 
 // topicCarrier returns nil if the type stays in this process.

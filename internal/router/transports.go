@@ -127,6 +127,7 @@ func (s *System) Connect(ctx context.Context, t transport.Transport) error {
 
 // Disconnect undoes Connect. The transport must have stopped delivering.
 // If there is a cause, the actors whose keys or permits it gave out are stopped for that, since other nodes have those.
+// So are the listeners that are not Local.
 func (s *System) Disconnect(t transport.Transport, cause error) {
 	for _, a := range s.Actors() {
 		if cause != nil && (a.isShared() && a.endpoints().listeners[t] != nil || a.sharesThrough(t)) {
@@ -137,6 +138,9 @@ func (s *System) Disconnect(t transport.Transport, cause error) {
 	}
 	if m := s.cluster.Load(); m != nil && m.Transport == t {
 		s.cluster.CompareAndSwap(m, nil)
+	}
+	if cause != nil {
+		s.endExposedListeners(cause)
 	}
 	_ = s.exposeListeners() // any can stay in this process
 	for _, a := range s.Actors() {

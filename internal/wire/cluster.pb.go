@@ -1494,7 +1494,8 @@ type Topics struct {
 	Version       uint64                 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"` // unless it is 0, the receiver now has the sender's topics up to this one
 	Seen          uint64                 `protobuf:"varint,3,opt,name=seen,proto3" json:"seen,omitempty"`       // the version of the other's topics
 	BeginsDump    bool                   `protobuf:"varint,4,opt,name=begins_dump,json=beginsDump,proto3" json:"begins_dump,omitempty"`
-	EndsDump      bool                   `protobuf:"varint,5,opt,name=ends_dump,json=endsDump,proto3" json:"ends_dump,omitempty"` // the sender listens on no topic that was not in the dump
+	EndsDump      bool                   `protobuf:"varint,5,opt,name=ends_dump,json=endsDump,proto3" json:"ends_dump,omitempty"`             // the sender listens on no topic that was not in the dump
+	JoinedMillis  uint64                 `protobuf:"varint,6,opt,name=joined_millis,json=joinedMillis,proto3" json:"joined_millis,omitempty"` // as a dump begins, how long ago the sender's Join returned
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1564,12 +1565,20 @@ func (x *Topics) GetEndsDump() bool {
 	return false
 }
 
+func (x *Topics) GetJoinedMillis() uint64 {
+	if x != nil {
+		return x.JoinedMillis
+	}
+	return 0
+}
+
 // TopicList is some topics of one type.
 type TopicList struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Type          string                 `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
 	Interest      uint32                 `protobuf:"varint,2,opt,name=interest,proto3" json:"interest,omitempty"` // 0 if their last listeners have gone, 2 if one makes publishers wait, and otherwise 1
 	Names         []string               `protobuf:"bytes,3,rep,name=names,proto3" json:"names,omitempty"`
+	IsLate        bool                   `protobuf:"varint,4,opt,name=is_late,json=isLate,proto3" json:"is_late,omitempty"` // their listeners began before the receiver was known to have them
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1623,6 +1632,13 @@ func (x *TopicList) GetNames() []string {
 		return x.Names
 	}
 	return nil
+}
+
+func (x *TopicList) GetIsLate() bool {
+	if x != nil {
+		return x.IsLate
+	}
+	return false
 }
 
 var File_mailroom_v1_cluster_proto protoreflect.FileDescriptor
@@ -1771,18 +1787,20 @@ const file_mailroom_v1_cluster_proto_rawDesc = "" +
 	"\x04step\x18\x02 \x01(\x03R\x04step\x12\x14\n" +
 	"\x05count\x18\x03 \x01(\x04R\x05count\x12\x1d\n" +
 	"\n" +
-	"nanos_left\x18\x04 \x01(\x03R\tnanosLeft\"\xa2\x01\n" +
+	"nanos_left\x18\x04 \x01(\x03R\tnanosLeft\"\xc7\x01\n" +
 	"\x06Topics\x12,\n" +
 	"\x05lists\x18\x01 \x03(\v2\x16.mailroom.v1.TopicListR\x05lists\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x12\n" +
 	"\x04seen\x18\x03 \x01(\x04R\x04seen\x12\x1f\n" +
 	"\vbegins_dump\x18\x04 \x01(\bR\n" +
 	"beginsDump\x12\x1b\n" +
-	"\tends_dump\x18\x05 \x01(\bR\bendsDump\"Q\n" +
+	"\tends_dump\x18\x05 \x01(\bR\bendsDump\x12#\n" +
+	"\rjoined_millis\x18\x06 \x01(\x04R\fjoinedMillis\"j\n" +
 	"\tTopicList\x12\x12\n" +
 	"\x04type\x18\x01 \x01(\tR\x04type\x12\x1a\n" +
 	"\binterest\x18\x02 \x01(\rR\binterest\x12\x14\n" +
-	"\x05names\x18\x03 \x03(\tR\x05namesB1Z/github.com/mailroom/mailroom/internal/wireb\x06proto3"
+	"\x05names\x18\x03 \x03(\tR\x05names\x12\x17\n" +
+	"\ais_late\x18\x04 \x01(\bR\x06isLateB1Z/github.com/mailroom/mailroom/internal/wireb\x06proto3"
 
 var (
 	file_mailroom_v1_cluster_proto_rawDescOnce sync.Once
