@@ -77,11 +77,12 @@ func actorOf(ctx context.Context, call string) (*message.Context, *router.Actor,
 // For a message from a store or broker, the error matches errors.ErrUnsupported.
 func DeferReply[R any](ctx context.Context) (answer func(R, error), err error) {
 	c, a, err := actorOf(ctx, "DeferReply")
-	if err != nil {
+	switch {
+	case err != nil:
 		return nil, err
-	} else if !a.Spec().Mailbox.GivesReplies {
+	case !a.Spec().Mailbox.GivesReplies:
 		return nil, sentinel.Invalidf("DeferReply: %q is a %v, which gives no replies; use Respond, Spawn or Entities", a.Name(), a.Kind())
-	} else if c.HasReplied() {
+	case c.HasReplied():
 		return nil, sentinel.Invalidf("DeferReply: actor %q has replied already", c.Actor.Name())
 	}
 	give, err := a.Mailbox().DeferReply(c)

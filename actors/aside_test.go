@@ -158,9 +158,10 @@ type slip struct {
 }
 
 func (c *clerk) Receive(ctx context.Context, msg string) error {
-	if msg == "now" {
+	switch msg {
+	case "now":
 		return actors.Reply(ctx, "at once")
-	} else if msg == "panic" {
+	case "panic":
 		panic("as told")
 	}
 	answer, err := actors.DeferReply[string](ctx)

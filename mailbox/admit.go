@@ -73,13 +73,15 @@ func (m *Mailbox[T]) Post(msg T, a *Arrival) (wait *Waiter, err error) {
 	}
 	if lack != room.None {
 		wait = m.addSender(msg, a, lack)
-	} else if err == nil && m.mayGive(a.Ticket) {
-		m.unlockAndGive()
-		m.releaseNames(a)
-		return nil, nil
 	}
-	m.unlockAndAct()
-	m.releaseNames(a)
+	if lack == room.None && err == nil && m.mayGive(a.Ticket) {
+		m.unlockAndGive()
+	} else {
+		m.unlockAndAct()
+	}
+	if m.hasFlows {
+		m.releaseNames(a)
+	}
 	return wait, err
 }
 

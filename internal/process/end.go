@@ -62,12 +62,13 @@ func (p *Process) lastTeardown(task *message.Context) {
 
 // end takes a stopped process out of the system.
 func (p *Process) end() {
-	if p.isListener() {
+	switch {
+	case p.isListener():
 		p.def.Receiver.Ended()
-	} else if p.ownsMailbox() {
+	case p.ownsMailbox():
 		p.def.Receiver.Ended()
 		p.def.tree.Directory.release(p, p.def.Mailbox.Ledger(), p.Info().Restarts)
-	} else if p.entity != nil && !p.isRun() {
+	case p.entity != nil && !p.isRun():
 		p.entity.forget()
 	}
 	if p.parent != nil {
