@@ -84,3 +84,25 @@ func (m *Mailbox[T]) mayGetPermit() bool {
 	f := m.more.flows
 	return f != nil && len(f.heldKeys) > 0 && (len(f.timers) > 0 || f.sharer.IsSharing())
 }
+
+// holdersOf returns the running messages that have the permits for which a message waits, if only they can free one.
+func (m *Mailbox[T]) holdersOf(t *Ticket) (holders []*worker[T]) {
+	f := t.flow
+	rule := f.heldBy - 1
+	if h := f.keys[rule].Data.held; h.waitsOnward() && f.keys[rule].IsFree(m.env.Clock) {
+		rule = h.onwardTo
+	}
+	if key := f.keys[rule]; key.IsRate() || key.Running() < key.Limit() {
+		return nil
+	}
+	hasPermit := func(s slot[T]) bool {
+		other := s.ticket.flow
+		return other != nil && other.keys[rule] == f.keys[rule]
+	}
+	for w := m.workers; w != nil; w = w.next {
+		if slices.ContainsFunc(w.taken, hasPermit) {
+			holders = append(holders, w)
+		}
+	}
+	return holders
+}

@@ -174,3 +174,18 @@ func (m *Mailbox[T]) ReleaseKey(key string) {
 	defer m.mu.Unlock()
 	m.unuseLane(m.more.lanes.Find(key))
 }
+
+// keepsLaneOrder is for a member of a batch that comes back for a retry. Its flow keys may differ from the other
+// members', so all but the earliest go back behind that. It reports false if s has, and may make s that earliest.
+func (m *Mailbox[T]) keepsLaneOrder(s *slot[T]) bool {
+	l := s.lane
+	if l == nil || l.active == 1 && (l.waiting == 0 || s.rank.seq() < m.firstBehind(l).rank.seq()) {
+		return true
+	}
+	m.insertBehind(s)
+	if l.active--; l.active > 0 {
+		return false
+	}
+	*s = m.promote(l)
+	return true
+}
