@@ -29,7 +29,7 @@ func TestTopPauseAndResume(t *testing.T) {
 	}
 	check.Await(t, "the first mail", func() bool { return slow.Stats().Handled == 1 })
 
-	sh.ok("top").says("2 actors on a", "STATE quick 3", "paused slow 2", "rate limit for 59m")
+	sh.ok("top").says("2 actors on a", "STATE quick 3", "paused slow 2", "rate limit Throughput(1, 1h0m0s) for 59m")
 	sh.ok("top", "--limit", "1", "--once").says("1 of 2 actors")
 	page := decode[api.Actors](sh.ok("top", "SLO", "--json"))
 	check.True(t, len(page.Actors) == 1 && page.Actors[0].Waiting == "rate limit", "got %+v", page)
